@@ -1,0 +1,232 @@
+//! The public type: it checks what callers pass, and holds the lock.
+
+mod builder;
+mod stream;
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use self::builder::Builder;
+pub(crate) use self::stream::sealed::Register;
+pub use self::stream::{Stream, StreamSource};
+use crate::backing::{Backing, Kind};
+use crate::block::Block;
+use crate::config::{Backend, Config, FallbackReason};
+use crate::driver::Device;
+use crate::error::{Error, Result};
+use crate::interval_map::IntervalId;
+use crate::pools::{Grant, Pools, Progress, Request};
+use crate::stats::Stats;
+use crate::units::{Address, BLOCK_ALIGN};
+
+/// An operation waits for the GPU this many times with the lock released. After that it keeps the
+/// lock, so that other threads can't starve it by taking what it has waited for.
+const UNLOCKED_WAITS: usize = 64;
+
+/// Allocates one device's memory, in the order of the streams that use it.
+///
+/// Clones share the allocator. Any thread can use it, with or without a current context, and keeps
+/// the context that it had. Dropping the last clone waits for the work on its streams and gives
+/// all the memory back, that of live blocks too.
+///
+/// ```no_run
+/// use cudarc::driver::CudaContext;
+/// use cuvmm::Allocator;
+///
+/// let allocator = Allocator::new(0)?;
+/// let stream = allocator.stream(&CudaContext::new(0)?.new_stream()?)?;
+///
+/// let block = allocator.allocate(1 << 30, &stream)?;
+/// println!("1 GiB at {:#x}", block.address());
+/// allocator.free(block)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Allocator(Arc<Shared>);
+
+struct Shared {
+    /// Unique in the process. Blocks and streams carry it.
+    id: u64,
+    device: Arc<Device>,
+    kind: Kind,
+    #[cfg(feature = "sim")]
+    sim: Option<crate::driver::sim::SimDriver>,
+    pools: Mutex<Pools>,
+}
+
+impl Shared {
+    fn new(backing: Backing, config: &Config) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            device: backing.device.clone(),
+            kind: backing.kind,
+            #[cfg(feature = "sim")]
+            sim: None,
+            pools: Mutex::new(Pools::new(backing, config)),
+        }
+    }
+
+    /// No caller's code runs under the lock, so only a bug of ours could poison it.
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, Pools> {
+        self.pools.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Repeats `attempt`, waiting for each fence that blocks it.
+    fn persist<T>(&self, mut attempt: impl FnMut(&mut Pools) -> Result<Progress<T>>) -> Result<T> {
+        let mut kept_lock = None;
+        let mut waits = 0;
+        loop {
+            let mut pools = kept_lock.take().unwrap_or_else(|| self.lock());
+            let fence = match attempt(&mut pools)? {
+                Progress::Done(value) => return Ok(value),
+                Progress::Blocked(fence) => fence,
+            };
+            kept_lock = (waits >= UNLOCKED_WAITS).then_some(pools);
+            waits += 1;
+            fence.wait()?;
+        }
+    }
+}
+
+impl Allocator {
+    /// An allocator for the device with this ordinal, with the default settings.
+    pub fn new(device: usize) -> Result<Self> {
+        Self::builder().device(device).build()
+    }
+
+    /// Starts an allocator with other settings.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Allocates `bytes` for work on `stream`, aligned to 512 bytes. The contents are undefined.
+    ///
+    /// Work that is already queued on `stream` may still be using the memory. Other streams must
+    /// therefore wait for `stream` before they use the block, and `stream` must wait for them
+    /// before the block is freed.
+    ///
+    /// This waits for the GPU only when it would otherwise run out of memory. Zero bytes give an
+    /// empty block.
+    #[inline]
+    pub fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Block> {
+        self.allocate_checked(bytes, BLOCK_ALIGN, stream)
+    }
+
+    /// Like [`allocate`](Self::allocate), at a multiple of `align`, which is a power of two.
+    pub fn allocate_aligned(&self, bytes: usize, align: usize, stream: &Stream) -> Result<Block> {
+        if !align.is_power_of_two() || align > self.0.device.total_bytes {
+            return Err(Error::InvalidAlignment(align));
+        }
+        self.allocate_checked(bytes, align.max(BLOCK_ALIGN), stream)
+    }
+
+    /// Frees a block, after the work that is queued on its stream now.
+    ///
+    /// That stream can reuse the memory at once, and others when the work has run. The only error
+    /// is [`Error::ForeignBlock`].
+    #[inline]
+    pub fn free(&self, block: Block) -> Result<()> {
+        if block.allocator != self.0.id {
+            return Err(Error::ForeignBlock(block));
+        }
+        if !block.is_empty() {
+            self.0.lock().free(IntervalId(block.slot), block.len);
+        }
+        Ok(())
+    }
+
+    /// Gives all the memory that it can back to the driver, and says how many bytes that was.
+    ///
+    /// This is for the sake of other users of the device. The allocator itself never needs it.
+    pub fn trim(&self) -> Result<usize> {
+        self.trim_to(0)
+    }
+
+    /// Gives memory back until at most `target` bytes are held, and says how many bytes that was.
+    ///
+    /// Idle memory goes first. If that is not enough, this waits for the work that may still use
+    /// freed blocks. A chunk with a live block in it stays, so `target` may not be reached.
+    pub fn trim_to(&self, target: usize) -> Result<usize> {
+        let mut released = 0;
+        self.0.persist(|pools| {
+            let before = pools.stats().physical.current;
+            let progress = pools.trim(target)?;
+            released += before - pools.stats().physical.current;
+            Ok(progress)
+        })?;
+        Ok(released)
+    }
+
+    /// The counters. Reading them calls no driver.
+    pub fn stats(&self) -> Stats {
+        self.0.lock().stats()
+    }
+
+    /// The device's ordinal.
+    pub fn device(&self) -> usize {
+        self.0.device.ordinal
+    }
+
+    /// Where the memory comes from.
+    pub fn backend(&self) -> Backend {
+        self.fallback_reason().map_or(Backend::Vmm, |_| Backend::Fallback)
+    }
+
+    /// Why the backend is [`Backend::Fallback`], if it is.
+    pub fn fallback_reason(&self) -> Option<FallbackReason> {
+        match self.0.kind {
+            Kind::Vmm { .. } => None,
+            Kind::Fallback(reason) => Some(reason),
+        }
+    }
+
+    /// Recounts the allocator's books, and describes the first thing that is wrong (feature `sim`).
+    ///
+    /// This is slow, and meant for tests. An error is a bug in cuvmm.
+    #[cfg(feature = "sim")]
+    pub fn audit(&self) -> Result<(), String> {
+        self.0.lock().audit()
+    }
+
+    pub(crate) fn open_device(&self) -> &Arc<Device> {
+        &self.0.device
+    }
+
+    #[cfg(feature = "sim")]
+    pub(crate) fn simulator(&self) -> Option<&crate::driver::sim::SimDriver> {
+        self.0.sim.as_ref()
+    }
+
+    #[inline]
+    fn allocate_checked(&self, bytes: usize, align: usize, stream: &Stream) -> Result<Block> {
+        let allocator = self.0.id;
+        let stream = stream.id_in(allocator)?;
+        if bytes == 0 {
+            return Ok(Block { address: Address(0), len: 0, slot: 0, allocator });
+        }
+        if bytes > self.0.device.total_bytes {
+            return Err(self.0.lock().out_of_memory(bytes, stream));
+        }
+        let request = Request { bytes, align, stream };
+        let cached = self.0.lock().allocate_cached(request);
+        let Grant { id, address } = cached.map_or_else(|| self.allocate_slowly(request), Ok)?;
+        Ok(Block { address, len: bytes, slot: id.0, allocator })
+    }
+
+    #[cold]
+    fn allocate_slowly(&self, request: Request) -> Result<Grant> {
+        self.0.persist(|pools| pools.allocate_slowly(request))
+    }
+}
+
+impl fmt::Debug for Allocator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Allocator")
+            .field("device", &self.device())
+            .field("backend", &self.backend())
+            .finish_non_exhaustive()
+    }
+}

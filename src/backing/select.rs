@@ -1,0 +1,84 @@
+//! Choosing the backend.
+
+use std::sync::Arc;
+
+use super::{Backing, Kind, Placement};
+use crate::config::{Backend, Config, FallbackReason};
+use crate::driver::{Device, Driver, Granularity, Outcome};
+use crate::error::{DriverError, Error, Result, code};
+use crate::units::{BLOCK_ALIGN, MAX_BYTES};
+
+/// Driver 10.2.
+const FIRST_VMM_VERSION: u32 = 10020;
+
+impl Backing {
+    pub fn open(device: Arc<Device>, config: &Config) -> Result<Self> {
+        let kind = match config.backend {
+            Some(Backend::Fallback) => Kind::Fallback(FallbackReason::Requested),
+            _ => best_kind(&device, config)?,
+        };
+        match (config.backend, kind) {
+            (Some(Backend::Vmm), Kind::Fallback(reason)) => Err(Error::VmmUnavailable(reason)),
+            _ => Ok(Self::new(device, kind)),
+        }
+    }
+}
+
+fn best_kind(device: &Arc<Device>, config: &Config) -> Outcome<Kind> {
+    if let Some(reason) = device.call(|driver| declared_obstacle(driver, device.ordinal))? {
+        return Ok(Kind::Fallback(reason));
+    }
+    let tried = device.call(|driver| granule(driver, device.ordinal)).and_then(|granule| {
+        if config.limit.is_none_or(|limit| granule <= limit) {
+            try_every_call(device, granule)?;
+        }
+        Ok(Kind::Vmm { granule })
+    });
+    match tried {
+        Err(DriverError { call, code: code::NOT_SUPPORTED }) => {
+            Ok(Kind::Fallback(FallbackReason::CallUnsupported(call)))
+        }
+        other => other,
+    }
+}
+
+fn declared_obstacle(driver: &dyn Driver, ordinal: usize) -> Outcome<Option<FallbackReason>> {
+    let version = driver.version()?;
+    Ok(if version < FIRST_VMM_VERSION {
+        Some(FallbackReason::OldDriver(version))
+    } else if let Some(name) = driver.missing_vmm_symbol() {
+        Some(FallbackReason::MissingSymbol(name))
+    } else {
+        (!driver.supports_vmm(ordinal)?).then_some(FallbackReason::DeviceUnsupported)
+    })
+}
+
+/// The recommended granularity, which NCCL needs, or else the minimum.
+fn granule(driver: &dyn Driver, ordinal: usize) -> Outcome<usize> {
+    let minimum = driver.granularity(ordinal, Granularity::Minimum)?;
+    let recommended = driver.granularity(ordinal, Granularity::Recommended)?;
+    let is_usable = |bytes: usize| bytes.is_power_of_two() && bytes < MAX_BYTES;
+    if !is_usable(minimum) {
+        // It could not serve as a reservation's alignment.
+        let call = "cuMemGetAllocationGranularity";
+        return Err(DriverError { call, code: code::NOT_SUPPORTED });
+    }
+    let preferred = if is_usable(recommended) { recommended } else { minimum };
+    Ok(preferred.max(minimum).max(BLOCK_ALIGN))
+}
+
+/// Takes one granule through its whole life. Some virtual GPUs claim support and then refuse.
+fn try_every_call(device: &Arc<Device>, granule: usize) -> Outcome {
+    let mut trial = Backing::new(device.clone(), Kind::Vmm { granule });
+    let outcome = trial.reserve(granule, granule, granule).and_then(|span| {
+        trial.place(&[Placement { span, from: None }])?;
+        trial.release(span);
+        trial.unreserve(span);
+        trial.flush()
+    });
+    match outcome {
+        // A full device is no sign that support is lacking.
+        Err(DriverError { code: code::OUT_OF_MEMORY, .. }) => Ok(()),
+        other => other,
+    }
+}

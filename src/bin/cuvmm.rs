@@ -1,0 +1,5 @@
+//! The `cuvmm` command.
+
+fn main() -> std::process::ExitCode {
+    cuvmm::cli::main()
+}

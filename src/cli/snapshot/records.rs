@@ -1,0 +1,185 @@
+//! The parts of a snapshot that a replay needs, checked and typed.
+
+use std::collections::HashSet;
+
+use super::Problem;
+use super::pickle::{Pickle, Value};
+
+/// PyTorch's records have about a dozen. The bound keeps a look-up cheap.
+const MAX_KEYS: usize = 256;
+
+const NO_HISTORY: &str = "was recorded without history: call \
+    torch.cuda.memory._record_memory_history() before the work, and _dump_snapshot() after it";
+
+#[derive(Clone, Copy)]
+pub(super) struct Block {
+    pub address: u64,
+    /// As requested, not as rounded.
+    pub bytes: usize,
+    pub stream: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Event {
+    Allocated(Block),
+    Freed(Block),
+    /// The recording's allocator took this many bytes from the driver, or gave them back.
+    Reserved(i128),
+}
+
+/// One device's part of a snapshot.
+pub(super) struct Records {
+    pub device: usize,
+    pub events: Vec<Event>,
+    /// What was live when the snapshot was taken, after the last event.
+    pub final_blocks: Vec<Block>,
+    pub final_reserved: i128,
+}
+
+impl Records {
+    pub fn extract(pickle: &Pickle, device: Option<usize>) -> Result<Self, Problem> {
+        if let Some(segments) = pickle.items(pickle.root) {
+            // torch.cuda.memory_snapshot() gives the segments alone.
+            let first = segments.first().and_then(|&first| Record::new(pickle, first).ok());
+            if first.is_some_and(|segment| segment.get("total_size").is_some()) {
+                return Err(NO_HISTORY.into());
+            }
+        }
+        let root = Record::new(pickle, pickle.root).ok();
+        let root = root
+            .filter(|root| root.get("segments").or(root.get("device_traces")).is_some())
+            .ok_or("is a pickle, but not a PyTorch memory snapshot: it has no `segments`")?;
+        let (device, history) = choose_history(root, device)?;
+
+        let mut records = Self { device, events: vec![], final_blocks: vec![], final_reserved: 0 };
+        for (index, &entry) in history.iter().enumerate() {
+            let event = Record::new(pickle, entry).and_then(event);
+            records.events.extend(event.map_err(|why| format!("history entry {index} {why}"))?);
+        }
+        let mut seen = HashSet::new();
+        for (index, &segment) in root.list("segments")?.iter().enumerate() {
+            Record::new(pickle, segment)
+                .and_then(|segment| records.add_segment(segment, &mut seen))
+                .map_err(|why| format!("segment {index} {why}"))?;
+        }
+        Ok(records)
+    }
+
+    fn add_segment(&mut self, segment: Record, seen: &mut HashSet<Value>) -> Result<(), Problem> {
+        if segment.number_or("device", 0)? != self.device as u64 {
+            return Ok(());
+        }
+        self.final_reserved += i128::from(segment.number("total_size")?);
+        let stream = segment.number_or("stream", 0)?;
+        let mut address = segment.number("address")?;
+        let blocks = segment.list("blocks")?;
+        // Sharing would let a small file describe any number of blocks.
+        if !blocks.is_empty() && !segment.get("blocks").is_some_and(|list| seen.insert(list)) {
+            return Err("shares its blocks with another segment".into());
+        }
+        for &block in blocks {
+            let mut add = |block: Record| {
+                // Older files give no address, but blocks tile their segment.
+                address = block.number_or("address", address)?;
+                let size = block.number("size")?;
+                if block.text("state")?.starts_with(b"active") {
+                    let bytes = block.number_or("requested_size", size)? as usize;
+                    self.final_blocks.push(Block { address, bytes, stream });
+                }
+                address = address.wrapping_add(size);
+                Ok(())
+            };
+            Record::new(segment.pickle, block)
+                .and_then(&mut add)
+                .map_err(|why| format!("has a block that {why}"))?;
+        }
+        Ok(())
+    }
+}
+
+fn choose_history(root: Record<'_>, wanted: Option<usize>) -> Result<(usize, &[Value]), Problem> {
+    root.get("device_traces").ok_or(NO_HISTORY)?;
+    let mut histories = Vec::new();
+    for (device, &history) in root.list("device_traces")?.iter().enumerate() {
+        let history = root.pickle.items(history);
+        let history = history.ok_or_else(|| format!("device {device}'s history is not a list"))?;
+        // Taking a snapshot adds an entry of its own, even where nothing else happened.
+        let is_mark = |&entry: &Value| {
+            Record::new(root.pickle, entry).is_ok_and(|it| it.text("action") == Ok(b"snapshot"))
+        };
+        if history.len() > MAX_KEYS || !history.iter().all(is_mark) {
+            histories.push((device, history));
+        }
+    }
+    let chosen = histories.iter().find(|(device, _)| wanted.is_none_or(|wanted| wanted == *device));
+    chosen.copied().ok_or_else(|| match wanted {
+        Some(wanted) if !histories.is_empty() => {
+            let devices: Vec<_> = histories.iter().take(64).map(|it| it.0.to_string()).collect();
+            format!("has no history for device {wanted}, only for {}", devices.join(", "))
+        }
+        _ => NO_HISTORY.into(),
+    })
+}
+
+/// `None` for the actions that a replay passes over, such as `free_requested` and `oom`.
+fn event(entry: Record) -> Result<Option<Event>, Problem> {
+    let block = || -> Result<_, Problem> {
+        let (address, bytes) = (entry.number("addr")?, entry.number("size")? as usize);
+        Ok(Block { address, bytes, stream: entry.number_or("stream", 0)? })
+    };
+    Ok(Some(match entry.text("action")? {
+        b"alloc" => Event::Allocated(block()?),
+        b"free_completed" => Event::Freed(block()?),
+        b"segment_alloc" | b"segment_map" => Event::Reserved(entry.number("size")?.into()),
+        b"segment_free" | b"segment_unmap" => Event::Reserved(-i128::from(entry.number("size")?)),
+        _ => return Ok(None),
+    }))
+}
+
+/// A dictionary with text for keys. Its errors read on from the record's name.
+#[derive(Clone, Copy)]
+struct Record<'a> {
+    pickle: &'a Pickle,
+    pairs: &'a [[Value; 2]],
+}
+
+impl<'a> Record<'a> {
+    fn new(pickle: &'a Pickle, value: Value) -> Result<Self, Problem> {
+        match pickle.pairs(value) {
+            None => Err("is not a dictionary".into()),
+            Some(pairs) if pairs.len() > MAX_KEYS => Err(format!("has over {MAX_KEYS} keys")),
+            Some(pairs) => Ok(Self { pickle, pairs }),
+        }
+    }
+
+    fn get(self, key: &str) -> Option<Value> {
+        let is_it = |[name, _]: &&[Value; 2]| self.pickle.text(*name) == Some(key.as_bytes());
+        self.pairs.iter().rfind(is_it).map(|&[_, value]| value)
+    }
+
+    fn field<T>(
+        self,
+        key: &str,
+        kind: &str,
+        read: fn(&'a Pickle, Value) -> Option<T>,
+    ) -> Result<T, Problem> {
+        let value = self.get(key).ok_or_else(|| format!("has no `{key}`"))?;
+        read(self.pickle, value).ok_or_else(|| format!("has a `{key}` that is not {kind}"))
+    }
+
+    fn number(self, key: &str) -> Result<u64, Problem> {
+        self.field(key, "a whole number from 0 to 2^64", Pickle::number)
+    }
+
+    fn number_or(self, key: &str, absent: u64) -> Result<u64, Problem> {
+        self.get(key).map_or(Ok(absent), |_| self.number(key))
+    }
+
+    fn text(self, key: &str) -> Result<&'a [u8], Problem> {
+        self.field(key, "a short text", Pickle::text)
+    }
+
+    fn list(self, key: &str) -> Result<&'a [Value], Problem> {
+        self.field(key, "a list", Pickle::items)
+    }
+}

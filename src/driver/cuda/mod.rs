@@ -1,0 +1,254 @@
+//! The binding to the real driver.
+//!
+//! Host memory reaches the driver only as references to locals. Handles are valid by the terms of
+//! [`Driver`], and the driver checks device addresses itself.
+
+#![allow(unsafe_code)]
+
+mod symbols;
+
+use std::ffi::c_int;
+use std::sync::{Arc, OnceLock};
+use std::{mem, ptr};
+
+use cudarc::driver::sys;
+
+use self::symbols::{LIBRARY_NAMES, Symbols};
+use super::{Driver, Granularity, Outcome, RawChunk, RawContext, RawEvent, RawStream};
+use crate::error::{Result, code};
+use crate::units::{Address, Span};
+
+struct Cuda(Symbols);
+
+/// The process's driver, loaded on first use.
+pub(crate) fn load() -> Result<Arc<dyn Driver>> {
+    static LOADED: OnceLock<Arc<Cuda>> = OnceLock::new();
+    if let Some(cuda) = LOADED.get() {
+        return Ok(cuda.clone());
+    }
+    let symbols = Symbols::load(LIBRARY_NAMES)?;
+    Ok(LOADED.get_or_init(|| Arc::new(Cuda(symbols))).clone())
+}
+
+fn location(device: usize) -> sys::CUmemLocation {
+    let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+    // SAFETY: in every version the struct is the type and then an `int`, which newer bindings wrap
+    // in a union under another name. `transmute` checks the size.
+    unsafe { mem::transmute([kind as c_int, device as c_int]) }
+}
+
+fn chunk_properties(device: usize) -> sys::CUmemAllocationProp {
+    // SAFETY: zero is a valid value of every field, and the driver's default for each.
+    let defaults = unsafe { mem::zeroed() };
+    let type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+    sys::CUmemAllocationProp { type_, location: location(device), ..defaults }
+}
+
+fn is_ready(query: Outcome) -> Outcome<bool> {
+    match query {
+        Err(error) if error.code == code::NOT_READY => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+impl Cuda {
+    fn device(&self, ordinal: usize) -> Outcome<sys::CUdevice> {
+        let mut device = 0;
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuDeviceGet(&mut device, ordinal as c_int) }.map(|()| device)
+    }
+}
+
+impl Driver for Cuda {
+    fn init(&self) -> Outcome {
+        // SAFETY: takes no pointer.
+        unsafe { self.0.cuInit(0) }
+    }
+
+    fn version(&self) -> Outcome<u32> {
+        let mut version = 0;
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuDriverGetVersion(&mut version) }.map(|()| version.max(0) as u32)
+    }
+
+    fn missing_vmm_symbol(&self) -> Option<&'static str> {
+        let needed = [
+            "cuMemGetAllocationGranularity",
+            "cuMemAddressReserve",
+            "cuMemAddressFree",
+            "cuMemCreate",
+            "cuMemRelease",
+            "cuMemMap",
+            "cuMemSetAccess",
+            "cuMemUnmap",
+        ];
+        needed.into_iter().find(|name| !self.0.has(name))
+    }
+
+    fn device_count(&self) -> Outcome<usize> {
+        let mut count = 0;
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuDeviceGetCount(&mut count) }.map(|()| count.max(0) as usize)
+    }
+
+    fn supports_vmm(&self, device: usize) -> Outcome<bool> {
+        use sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED as VMM;
+        let (device, mut value) = (self.device(device)?, 0);
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuDeviceGetAttribute(&mut value, VMM as _, device) }.map(|()| value != 0)
+    }
+
+    fn retain_primary_context(&self, device: usize) -> Outcome<RawContext> {
+        let (device, mut context) = (self.device(device)?, ptr::null_mut());
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuDevicePrimaryCtxRetain(&mut context, device) }?;
+        Ok(RawContext(context as usize))
+    }
+
+    fn release_primary_context(&self, device: usize) -> Outcome {
+        let device = self.device(device)?;
+        // SAFETY: gives up a reference that the caller retained. `_v2` came with driver 11.0.
+        unsafe {
+            if self.0.has("cuDevicePrimaryCtxRelease_v2") {
+                self.0.cuDevicePrimaryCtxRelease_v2(device)
+            } else {
+                self.0.cuDevicePrimaryCtxRelease(device)
+            }
+        }
+    }
+
+    fn push_context(&self, context: RawContext) -> Outcome {
+        // SAFETY: the context is retained.
+        unsafe { self.0.cuCtxPushCurrent(context.0 as _) }
+    }
+
+    fn pop_context(&self) -> Outcome {
+        // SAFETY: writes to a temporary.
+        unsafe { self.0.cuCtxPopCurrent(&mut ptr::null_mut()) }
+    }
+
+    fn synchronize_context(&self) -> Outcome {
+        // SAFETY: takes no argument.
+        unsafe { self.0.cuCtxSynchronize() }
+    }
+
+    fn memory_info(&self) -> Outcome<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: writes to locals.
+        unsafe { self.0.cuMemGetInfo(&mut free, &mut total) }.map(|()| (free, total))
+    }
+
+    fn granularity(&self, device: usize, kind: Granularity) -> Outcome<usize> {
+        use sys::CUmemAllocationGranularity_flags as Flags;
+        let kind = match kind {
+            Granularity::Minimum => Flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM,
+            Granularity::Recommended => Flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED,
+        };
+        let (properties, mut bytes) = (chunk_properties(device), 0);
+        // SAFETY: reads one local and writes to another.
+        unsafe { self.0.cuMemGetAllocationGranularity(&mut bytes, &properties, kind as _) }?;
+        Ok(bytes)
+    }
+
+    fn reserve(&self, len: usize, align: usize) -> Outcome<Address> {
+        let mut start = 0;
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuMemAddressReserve(&mut start, len, align, 0, 0) }.map(|()| Address(start))
+    }
+
+    fn free_reservation(&self, span: Span) -> Outcome {
+        // SAFETY: the span is a whole reservation.
+        unsafe { self.0.cuMemAddressFree(span.start.0, span.len()) }
+    }
+
+    fn create_chunk(&self, device: usize, len: usize) -> Outcome<RawChunk> {
+        let (properties, mut chunk) = (chunk_properties(device), 0);
+        // SAFETY: reads one local and writes to another.
+        unsafe { self.0.cuMemCreate(&mut chunk, len, &properties, 0) }.map(|()| RawChunk(chunk))
+    }
+
+    fn release_chunk(&self, chunk: RawChunk) -> Outcome {
+        // SAFETY: the handle is live, and this is its last use.
+        unsafe { self.0.cuMemRelease(chunk.0) }
+    }
+
+    fn map(&self, span: Span, chunk: RawChunk) -> Outcome {
+        // SAFETY: the handle is live, and the span lies in one of the caller's reservations.
+        unsafe { self.0.cuMemMap(span.start.0, span.len(), 0, chunk.0, 0) }
+    }
+
+    fn set_access(&self, span: Span, device: usize) -> Outcome {
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = sys::CUmemAccessDesc { location: location(device), flags };
+        // SAFETY: reads one descriptor, which is a local.
+        unsafe { self.0.cuMemSetAccess(span.start.0, span.len(), &access, 1) }
+    }
+
+    fn unmap(&self, span: Span) -> Outcome {
+        // SAFETY: the span is one of the caller's mappings.
+        unsafe { self.0.cuMemUnmap(span.start.0, span.len()) }
+    }
+
+    fn allocate_segment(&self, len: usize) -> Outcome<Address> {
+        let mut base = 0;
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuMemAlloc(&mut base, len) }.map(|()| Address(base))
+    }
+
+    fn free_segment(&self, base: Address) -> Outcome {
+        // SAFETY: the address came from `allocate_segment`, and this is its last use.
+        unsafe { self.0.cuMemFree(base.0) }
+    }
+
+    #[cfg(feature = "cli")]
+    fn create_stream(&self) -> Outcome<RawStream> {
+        let (flags, mut stream) = (sys::CUstream_flags::CU_STREAM_NON_BLOCKING, ptr::null_mut());
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuStreamCreate(&mut stream, flags as _) }?;
+        Ok(RawStream(stream as usize))
+    }
+
+    #[cfg(feature = "cli")]
+    fn destroy_stream(&self, stream: RawStream) -> Outcome {
+        // SAFETY: the stream is live, and this is its last use.
+        unsafe { self.0.cuStreamDestroy(stream.0 as _) }
+    }
+
+    fn stream_context(&self, stream: RawStream) -> Outcome<RawContext> {
+        let mut context = ptr::null_mut();
+        // SAFETY: the stream is live; writes to a local.
+        unsafe { self.0.cuStreamGetCtx(stream.0 as _, &mut context) }?;
+        Ok(RawContext(context as usize))
+    }
+
+    fn stream_is_idle(&self, stream: RawStream) -> Outcome<bool> {
+        // SAFETY: the stream is live.
+        is_ready(unsafe { self.0.cuStreamQuery(stream.0 as _) })
+    }
+
+    fn create_event(&self) -> Outcome<RawEvent> {
+        let (flags, mut event) = (sys::CUevent_flags::CU_EVENT_DISABLE_TIMING, ptr::null_mut());
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuEventCreate(&mut event, flags as _) }.map(|()| RawEvent(event as usize))
+    }
+
+    fn destroy_event(&self, event: RawEvent) -> Outcome {
+        // SAFETY: the event is live, and this is its last use.
+        unsafe { self.0.cuEventDestroy(event.0 as _) }
+    }
+
+    fn record_event(&self, event: RawEvent, stream: RawStream) -> Outcome {
+        // SAFETY: the event and the stream are live.
+        unsafe { self.0.cuEventRecord(event.0 as _, stream.0 as _) }
+    }
+
+    fn event_has_passed(&self, event: RawEvent) -> Outcome<bool> {
+        // SAFETY: the event is live.
+        is_ready(unsafe { self.0.cuEventQuery(event.0 as _) })
+    }
+
+    fn wait_for_event(&self, event: RawEvent) -> Outcome {
+        // SAFETY: the event is live.
+        unsafe { self.0.cuEventSynchronize(event.0 as _) }
+    }
+}

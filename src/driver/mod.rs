@@ -1,0 +1,89 @@
+//! The driver: one narrow trait, its two implementations, and a device opened on either.
+
+pub(crate) mod cuda;
+mod device;
+#[cfg(feature = "sim")]
+pub mod sim;
+
+pub(crate) use device::{Device, Event, last_chance};
+
+use crate::error::DriverError;
+use crate::units::{Address, Span};
+
+pub(crate) type Outcome<T = ()> = Result<T, DriverError>;
+
+/// A `CUcontext`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RawContext(pub usize);
+
+/// A `CUmemGenericAllocationHandle`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RawChunk(pub u64);
+
+/// A `CUevent`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RawEvent(pub usize);
+
+/// A `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RawStream(pub usize);
+
+impl RawStream {
+    /// Another name for the legacy stream.
+    pub const NULL: Self = Self(0);
+    pub const LEGACY: Self = Self(1);
+    /// Names a different stream on each thread.
+    pub const PER_THREAD: Self = Self(2);
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Granularity {
+    Minimum,
+    Recommended,
+}
+
+/// One method for each CUDA call that the crate makes, with no logic of its own.
+///
+/// A handle passed in must have come from the same driver and must not have been destroyed. The
+/// trait is private to the crate because the real binding's soundness rests on that.
+pub(crate) trait Driver: Send + Sync {
+    fn init(&self) -> Outcome;
+    fn version(&self) -> Outcome<u32>;
+    /// A virtual memory function that the library lacks, if there is one.
+    fn missing_vmm_symbol(&self) -> Option<&'static str>;
+    fn device_count(&self) -> Outcome<usize>;
+    fn supports_vmm(&self, device: usize) -> Outcome<bool>;
+
+    fn retain_primary_context(&self, device: usize) -> Outcome<RawContext>;
+    fn release_primary_context(&self, device: usize) -> Outcome;
+    fn push_context(&self, context: RawContext) -> Outcome;
+    fn pop_context(&self) -> Outcome;
+    fn synchronize_context(&self) -> Outcome;
+    /// Free and total bytes on the current context's device.
+    fn memory_info(&self) -> Outcome<(usize, usize)>;
+
+    fn granularity(&self, device: usize, kind: Granularity) -> Outcome<usize>;
+    fn reserve(&self, len: usize, align: usize) -> Outcome<Address>;
+    fn free_reservation(&self, span: Span) -> Outcome;
+    fn create_chunk(&self, device: usize, len: usize) -> Outcome<RawChunk>;
+    fn release_chunk(&self, chunk: RawChunk) -> Outcome;
+    fn map(&self, span: Span, chunk: RawChunk) -> Outcome;
+    fn set_access(&self, span: Span, device: usize) -> Outcome;
+    fn unmap(&self, span: Span) -> Outcome;
+
+    fn allocate_segment(&self, len: usize) -> Outcome<Address>;
+    fn free_segment(&self, base: Address) -> Outcome;
+
+    #[cfg(feature = "cli")]
+    fn create_stream(&self) -> Outcome<RawStream>;
+    #[cfg(feature = "cli")]
+    fn destroy_stream(&self, stream: RawStream) -> Outcome;
+    fn stream_context(&self, stream: RawStream) -> Outcome<RawContext>;
+    fn stream_is_idle(&self, stream: RawStream) -> Outcome<bool>;
+
+    fn create_event(&self) -> Outcome<RawEvent>;
+    fn destroy_event(&self, event: RawEvent) -> Outcome;
+    fn record_event(&self, event: RawEvent, stream: RawStream) -> Outcome;
+    fn event_has_passed(&self, event: RawEvent) -> Outcome<bool>;
+    fn wait_for_event(&self, event: RawEvent) -> Outcome;
+}

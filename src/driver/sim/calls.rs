@@ -1,0 +1,253 @@
+//! The simulated driver's side of the [`Driver`] trait.
+
+use std::sync::PoisonError;
+use std::thread;
+
+use super::queues::Position;
+use super::{Answer, Calls, Refusal, SimDriver, State, require};
+use crate::driver::{Driver, Granularity, Outcome, RawChunk, RawContext, RawEvent, RawStream};
+use crate::error::DriverError;
+use crate::error::code::{INVALID_CONTEXT, INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED};
+use crate::units::{Address, Span};
+
+impl SimDriver {
+    /// Counts a call, lets the faults at it, runs it, and notes any rule that it broke.
+    fn call<T>(
+        &self,
+        kind: Calls,
+        call: &'static str,
+        body: impl FnOnce(&mut State) -> Answer<T>,
+    ) -> Outcome<T> {
+        let state = &mut *self.state();
+        state.calls += 1;
+        let struck = state.faults.iter_mut().filter_map(|fault| fault.strike(kind)).min();
+        let answer = match struck {
+            Some(code) => Err(Refusal::blameless(code)),
+            None => self.require_support(kind).and_then(|()| body(state)),
+        };
+        answer.map_err(|Refusal { code, broken }| {
+            state.violations.extend(broken.map(|rule| format!("{call}: {rule}")));
+            DriverError { call, code }
+        })
+    }
+
+    /// Like [`Self::call`], for a call that needs a current context. `body` gets its device.
+    fn call_in_context<T>(
+        &self,
+        kind: Calls,
+        call: &'static str,
+        body: impl FnOnce(&mut State, usize) -> Answer<T>,
+    ) -> Outcome<T> {
+        self.call(kind, call, |state| {
+            let device = state.current_device();
+            body(state, device.ok_or_else(|| Refusal::rule(INVALID_CONTEXT, "no current context"))?)
+        })
+    }
+
+    fn require_support(&self, kind: Calls) -> Answer {
+        if Calls::VMM.contains(kind) {
+            require(self.0.config.has_vmm_symbols(), NOT_FOUND, "the library lacks this symbol")?;
+            require(self.0.config.vmm_attribute, NOT_SUPPORTED, "the device lacks support")?;
+        }
+        Ok(())
+    }
+
+    /// Runs the streams up to `positions`, and blocks while one of them is paused.
+    fn wait_for(&self, positions: &[Position]) {
+        let mut state = self.state();
+        state.waits += u64::from(!positions.iter().all(|&at| state.queues.has_reached(at)));
+        while !positions.iter().all(|&at| state.queues.run_to(at)) {
+            state = self.0.progress.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+}
+
+impl State {
+    /// The real driver allows this, and the kernels then fault or write to someone else's memory.
+    fn note_use_after(&mut self, call: &str, span: Span) {
+        if self.queues.is_in_use(span) {
+            self.violations.push(format!("{call}: queued work still uses {span:?}"));
+        }
+    }
+}
+
+impl Driver for SimDriver {
+    fn init(&self) -> Outcome {
+        self.call(Calls::INIT, "cuInit", |_| Ok(()))
+    }
+
+    fn version(&self) -> Outcome<u32> {
+        self.call(Calls::DEVICE_INFO, "cuDriverGetVersion", |_| Ok(self.0.config.driver_version))
+    }
+
+    fn missing_vmm_symbol(&self) -> Option<&'static str> {
+        (!self.0.config.has_vmm_symbols()).then_some("cuMemGetAllocationGranularity")
+    }
+
+    fn device_count(&self) -> Outcome<usize> {
+        self.call(Calls::DEVICE_INFO, "cuDeviceGetCount", |_| Ok(self.0.config.devices))
+    }
+
+    fn supports_vmm(&self, _device: usize) -> Outcome<bool> {
+        self.call(Calls::DEVICE_INFO, "cuDeviceGetAttribute", |_| Ok(self.0.config.vmm_attribute))
+    }
+
+    fn retain_primary_context(&self, device: usize) -> Outcome<RawContext> {
+        self.call(Calls::CONTEXT, "cuDevicePrimaryCtxRetain", |state| {
+            require(device < self.0.config.devices, INVALID_VALUE, "no such device")?;
+            state.retained.push(device);
+            Ok(RawContext(device))
+        })
+    }
+
+    fn release_primary_context(&self, device: usize) -> Outcome {
+        self.call(Calls::CONTEXT, "cuDevicePrimaryCtxRelease", |state| {
+            let at = state.retained.iter().position(|&retained| retained == device);
+            state
+                .retained
+                .remove(at.ok_or_else(|| Refusal::rule(INVALID_CONTEXT, "not retained"))?);
+            Ok(())
+        })
+    }
+
+    fn push_context(&self, RawContext(device): RawContext) -> Outcome {
+        self.call(Calls::CONTEXT, "cuCtxPushCurrent", |state| {
+            require(state.retained.contains(&device), INVALID_CONTEXT, "not retained")?;
+            state.current.entry(thread::current().id()).or_default().push(device);
+            Ok(())
+        })
+    }
+
+    fn pop_context(&self) -> Outcome {
+        self.call_in_context(Calls::CONTEXT, "cuCtxPopCurrent", |state, _| {
+            state.current.get_mut(&thread::current().id()).map(Vec::pop);
+            state.current.retain(|_, stack| !stack.is_empty());
+            Ok(())
+        })
+    }
+
+    fn synchronize_context(&self) -> Outcome {
+        self.call_in_context(Calls::SYNCHRONIZE, "cuCtxSynchronize", |state, device| {
+            Ok(state.queues.ends(device))
+        })
+        .map(|ends| self.wait_for(&ends))
+    }
+
+    fn memory_info(&self) -> Outcome<(usize, usize)> {
+        self.call_in_context(Calls::MEMORY_INFO, "cuMemGetInfo", |state, device| {
+            Ok((state.memory.free_bytes(&self.0.config, device), self.0.config.device_bytes))
+        })
+    }
+
+    fn granularity(&self, _device: usize, kind: Granularity) -> Outcome<usize> {
+        self.call(Calls::GRANULARITY, "cuMemGetAllocationGranularity", |_| match kind {
+            Granularity::Minimum => Ok(self.0.config.minimum_granularity),
+            Granularity::Recommended => Ok(self.0.config.recommended_granularity),
+        })
+    }
+
+    fn reserve(&self, len: usize, align: usize) -> Outcome<Address> {
+        self.call(Calls::RESERVE, "cuMemAddressReserve", |state| {
+            state.memory.reserve(&self.0.config, len, align)
+        })
+    }
+
+    fn free_reservation(&self, span: Span) -> Outcome {
+        self.call(Calls::ADDRESS_FREE, "cuMemAddressFree", |state| {
+            state.memory.free_reservation(span)
+        })
+    }
+
+    fn create_chunk(&self, device: usize, len: usize) -> Outcome<RawChunk> {
+        self.call(Calls::CREATE, "cuMemCreate", |state| {
+            state.memory.create(&self.0.config, device, len)
+        })
+    }
+
+    fn release_chunk(&self, chunk: RawChunk) -> Outcome {
+        self.call(Calls::RELEASE, "cuMemRelease", |state| state.memory.release(chunk))
+    }
+
+    fn map(&self, span: Span, chunk: RawChunk) -> Outcome {
+        self.call(Calls::MAP, "cuMemMap", |state| state.memory.map(&self.0.config, span, chunk))
+    }
+
+    fn set_access(&self, span: Span, device: usize) -> Outcome {
+        self.call(Calls::SET_ACCESS, "cuMemSetAccess", |state| {
+            state.memory.set_access(span, device)
+        })
+    }
+
+    fn unmap(&self, span: Span) -> Outcome {
+        self.call(Calls::UNMAP, "cuMemUnmap", |state| {
+            state.memory.unmap(span).map(|()| state.note_use_after("cuMemUnmap", span))
+        })
+    }
+
+    fn allocate_segment(&self, len: usize) -> Outcome<Address> {
+        self.call_in_context(Calls::ALLOC, "cuMemAlloc", |state, device| {
+            state.memory.allocate_segment(&self.0.config, device, len)
+        })
+    }
+
+    /// Waits for the whole device, as the real call does.
+    fn free_segment(&self, base: Address) -> Outcome {
+        self.call_in_context(Calls::FREE, "cuMemFree", |state, device| {
+            let span = state.memory.free_segment(base)?;
+            state.note_use_after("cuMemFree", span);
+            Ok(state.queues.ends(device))
+        })
+        .map(|ends| self.wait_for(&ends))
+    }
+
+    #[cfg(feature = "cli")]
+    fn create_stream(&self) -> Outcome<RawStream> {
+        self.call_in_context(Calls::STREAM, "cuStreamCreate", |state, device| {
+            Ok(state.queues.create_stream(device))
+        })
+    }
+
+    #[cfg(feature = "cli")]
+    fn destroy_stream(&self, stream: RawStream) -> Outcome {
+        self.call(Calls::STREAM, "cuStreamDestroy", |state| state.queues.destroy_stream(stream))
+    }
+
+    fn stream_context(&self, stream: RawStream) -> Outcome<RawContext> {
+        self.call_in_context(Calls::STREAM, "cuStreamGetCtx", |state, device| {
+            Ok(RawContext(state.queues.find(stream, device)?.device()))
+        })
+    }
+
+    fn stream_is_idle(&self, stream: RawStream) -> Outcome<bool> {
+        self.call_in_context(Calls::QUERY, "cuStreamQuery", |State { queues, .. }, device| {
+            Ok(queues.has_reached(queues.end(queues.find(stream, device)?)))
+        })
+    }
+
+    fn create_event(&self) -> Outcome<RawEvent> {
+        self.call_in_context(Calls::EVENT, "cuEventCreate", |state, device| {
+            Ok(state.queues.create_event(device))
+        })
+    }
+
+    fn destroy_event(&self, event: RawEvent) -> Outcome {
+        self.call(Calls::EVENT, "cuEventDestroy", |state| state.queues.destroy_event(event))
+    }
+
+    fn record_event(&self, event: RawEvent, stream: RawStream) -> Outcome {
+        self.call_in_context(Calls::EVENT, "cuEventRecord", |State { queues, .. }, device| {
+            queues.record(event, queues.find(stream, device)?)
+        })
+    }
+
+    fn event_has_passed(&self, event: RawEvent) -> Outcome<bool> {
+        self.call(Calls::QUERY, "cuEventQuery", |State { queues, .. }| {
+            Ok(queues.has_reached(queues.position(event)?))
+        })
+    }
+
+    fn wait_for_event(&self, event: RawEvent) -> Outcome {
+        self.call(Calls::SYNCHRONIZE, "cuEventSynchronize", |state| state.queues.position(event))
+            .map(|position| self.wait_for(&[position]))
+    }
+}

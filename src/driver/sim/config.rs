@@ -1,0 +1,76 @@
+//! The shape of a simulated machine.
+
+use crate::units::{MAX_BYTES, MIB};
+
+/// What a [`SimDriver`](super::SimDriver) pretends to be.
+///
+/// The default is driver 13.0 with one device of 80 GiB and a granularity of 2 MiB.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct SimConfig {
+    pub(super) devices: usize,
+    pub(super) device_bytes: usize,
+    pub(super) minimum_granularity: usize,
+    pub(super) recommended_granularity: usize,
+    pub(super) driver_version: u32,
+    pub(super) vmm_symbols: bool,
+    pub(super) vmm_attribute: bool,
+    pub(super) max_reservation: usize,
+}
+
+impl Default for SimConfig {
+    fn default() -> Self {
+        Self {
+            devices: 1,
+            device_bytes: 80 << 30,
+            minimum_granularity: 2 * MIB,
+            recommended_granularity: 2 * MIB,
+            driver_version: 13000,
+            vmm_symbols: true,
+            vmm_attribute: true,
+            max_reservation: MAX_BYTES,
+        }
+    }
+}
+
+impl SimConfig {
+    /// How many devices there are.
+    pub fn devices(self, devices: usize) -> Self {
+        Self { devices, ..self }
+    }
+
+    /// Each device's memory.
+    pub fn device_bytes(self, device_bytes: usize) -> Self {
+        Self { device_bytes, ..self }
+    }
+
+    /// What `cuMemGetAllocationGranularity` reports. Calls must keep to the minimum.
+    pub fn granularity(self, minimum: usize, recommended: usize) -> Self {
+        Self { minimum_granularity: minimum, recommended_granularity: recommended, ..self }
+    }
+
+    /// The version as CUDA writes it: 10010 is 10.1. Below 10020 the virtual memory functions are
+    /// absent.
+    pub fn driver_version(self, driver_version: u32) -> Self {
+        Self { driver_version, ..self }
+    }
+
+    /// Whether the library has the virtual memory functions that its version promises.
+    pub fn vmm_symbols(self, vmm_symbols: bool) -> Self {
+        Self { vmm_symbols, ..self }
+    }
+
+    /// Whether the devices support virtual memory management.
+    pub fn vmm_attribute(self, vmm_attribute: bool) -> Self {
+        Self { vmm_attribute, ..self }
+    }
+
+    /// The largest address range that one call can reserve.
+    pub fn max_reservation(self, max_reservation: usize) -> Self {
+        Self { max_reservation, ..self }
+    }
+
+    pub(super) fn has_vmm_symbols(&self) -> bool {
+        self.vmm_symbols && self.driver_version >= 10020
+    }
+}

@@ -1,0 +1,224 @@
+//! The simulated driver's reservations, chunks, mappings and segments, and the rules on them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::contents::Contents;
+use super::{Answer, Ledger, Refusal, SimConfig, require};
+use crate::driver::RawChunk;
+use crate::error::code::{INVALID_HANDLE, INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY};
+use crate::stats::{ChunkCounts, Gauge};
+use crate::units::{Address, Span};
+
+const FIRST_ADDRESS: u64 = 1 << 32;
+/// All that `cuMemAlloc` promises.
+const SEGMENT_ALIGN: usize = 256;
+
+/// A chunk, or the memory of a segment.
+struct Chunk {
+    device: usize,
+    /// Its bytes, in a space of their own where no place is used twice.
+    physical: Span,
+    /// One for the handle and one for each mapping. The memory goes with the last.
+    references: usize,
+    has_handle: bool,
+}
+
+struct Mapping {
+    end: Address,
+    chunk: RawChunk,
+    /// The device that may use it.
+    access: Option<usize>,
+    is_segment: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Memory {
+    /// Ranges are handed out back to back, to catch an allocator that merges two of them.
+    addresses_used: u64,
+    physical_used: u64,
+    reservations: BTreeSet<Span>,
+    chunks: HashMap<RawChunk, Chunk>,
+    mappings: BTreeMap<Address, Mapping>,
+    segments: usize,
+    used_by_device: HashMap<usize, usize>,
+    physical: Gauge,
+    counts: ChunkCounts,
+    pub contents: Contents,
+}
+
+impl Memory {
+    pub fn ledger(&self) -> Ledger {
+        Ledger {
+            physical: self.physical,
+            chunks: self.counts,
+            reservations: self.reservations.len(),
+            mappings: self.mappings.len() - self.segments,
+            ..Ledger::default()
+        }
+    }
+
+    pub fn free_bytes(&self, config: &SimConfig, device: usize) -> usize {
+        config.device_bytes - self.used_by_device.get(&device).unwrap_or(&0)
+    }
+
+    pub fn reserve(&mut self, config: &SimConfig, len: usize, align: usize) -> Answer<Address> {
+        require_granules(config, len)?;
+        require(align == 0 || align.is_power_of_two(), INVALID_VALUE, "bad alignment")?;
+        if len > config.max_reservation {
+            return Err(Refusal::blameless(OUT_OF_MEMORY));
+        }
+        let span = self.take_addresses(len, align.max(config.minimum_granularity))?;
+        self.reservations.insert(span);
+        Ok(span.start)
+    }
+
+    pub fn free_reservation(&mut self, span: Span) -> Answer {
+        require(self.mappings_in(span).next().is_none(), INVALID_VALUE, "it has mappings")?;
+        require(self.reservations.remove(&span), INVALID_VALUE, "not a whole reservation")
+    }
+
+    pub fn create(&mut self, config: &SimConfig, device: usize, len: usize) -> Answer<RawChunk> {
+        require_granules(config, len)?;
+        self.take_memory(config, device, len)
+    }
+
+    pub fn release(&mut self, handle: RawChunk) -> Answer {
+        self.live_chunk(handle)?.has_handle = false;
+        self.counts.released += 1;
+        self.drop_reference(handle);
+        Ok(())
+    }
+
+    pub fn map(&mut self, config: &SimConfig, span: Span, handle: RawChunk) -> Answer {
+        let is_whole = self.live_chunk(handle)?.physical.len() == span.len();
+        require(is_whole, NOT_SUPPORTED, "not the whole chunk")?;
+        require(span.start.is_aligned(config.minimum_granularity), INVALID_VALUE, "unaligned")?;
+        let is_reserved = self.reservations.iter().any(|reserved| reserved.contains(span));
+        require(is_reserved, INVALID_VALUE, "not inside one reservation")?;
+        require(self.mappings_in(span).next().is_none(), INVALID_VALUE, "over a mapping")?;
+        self.live_chunk(handle)?.references += 1;
+        let mapping = Mapping { end: span.end, chunk: handle, access: None, is_segment: false };
+        self.mappings.insert(span.start, mapping);
+        self.counts.mapped += 1;
+        Ok(())
+    }
+
+    pub fn set_access(&mut self, span: Span, device: usize) -> Answer {
+        self.require_whole_mappings(span)?;
+        for (_, mapping) in self.mappings.range_mut(span.start..span.end) {
+            mapping.access = Some(device);
+        }
+        Ok(())
+    }
+
+    pub fn unmap(&mut self, span: Span) -> Answer {
+        self.require_whole_mappings(span)?;
+        for (mapped, chunk) in self.mappings_in(span).map(|(s, m)| (s, m.chunk)).collect::<Vec<_>>()
+        {
+            self.mappings.remove(&mapped.start);
+            self.counts.unmapped += 1;
+            self.drop_reference(chunk);
+        }
+        Ok(())
+    }
+
+    pub fn allocate_segment(
+        &mut self,
+        config: &SimConfig,
+        device: usize,
+        len: usize,
+    ) -> Answer<Address> {
+        require(len > 0, INVALID_VALUE, "size 0")?;
+        let span = self.take_addresses(len, SEGMENT_ALIGN)?;
+        let chunk = self.take_memory(config, device, len)?;
+        let mapping = Mapping { end: span.end, chunk, access: Some(device), is_segment: true };
+        self.mappings.insert(span.start, mapping);
+        self.segments += 1;
+        Ok(span.start)
+    }
+
+    /// Gives the addresses that the segment had.
+    pub fn free_segment(&mut self, base: Address) -> Answer<Span> {
+        let Some(&Mapping { end, chunk, is_segment: true, .. }) = self.mappings.get(&base) else {
+            return Err(Refusal::rule(INVALID_VALUE, "not the start of a segment"));
+        };
+        self.mappings.remove(&base);
+        self.segments -= 1;
+        self.release(chunk).map(|()| Span { start: base, end })
+    }
+
+    /// The physical bytes that `device` reaches through `span`, or why it can't.
+    pub fn resolve(&self, span: Span, device: usize) -> Result<Vec<Span>, &'static str> {
+        let mut pieces = Vec::new();
+        for (mapped, mapping) in self.mappings_in(span) {
+            if mapping.access != Some(device) {
+                return Err("the device has no access to it");
+            }
+            if mapping.is_segment && !mapped.contains(span) {
+                return Err("it runs out of a cuMemAlloc segment");
+            }
+            let base = self.chunks[&mapping.chunk].physical.start;
+            let part = mapped.overlap(span);
+            pieces
+                .extend(part.map(|part| Span::at(base + (part.start - mapped.start), part.len())));
+        }
+        let is_mapped = pieces.iter().map(|piece| piece.len()).sum::<usize>() == span.len();
+        if is_mapped { Ok(pieces) } else { Err("it is not mapped") }
+    }
+
+    /// The mappings that overlap `span`, highest first.
+    fn mappings_in(&self, span: Span) -> impl Iterator<Item = (Span, &Mapping)> {
+        let below_end = self.mappings.range(..span.end).rev();
+        below_end
+            .map(|(&start, mapping)| (Span { start, end: mapping.end }, mapping))
+            .take_while(move |(mapped, _)| mapped.end > span.start)
+    }
+
+    fn require_whole_mappings(&self, span: Span) -> Answer {
+        let whole = self.mappings_in(span).filter(|(s, m)| span.contains(*s) && !m.is_segment);
+        let covered: usize = whole.map(|(mapped, _)| mapped.len()).sum();
+        require(covered > 0 && covered == span.len(), INVALID_VALUE, "not whole mappings")
+    }
+
+    fn live_chunk(&mut self, handle: RawChunk) -> Answer<&mut Chunk> {
+        let chunk = self.chunks.get_mut(&handle).filter(|chunk| chunk.has_handle);
+        chunk.ok_or_else(|| Refusal::rule(INVALID_HANDLE, "no such chunk"))
+    }
+
+    fn take_addresses(&mut self, len: usize, align: usize) -> Answer<Span> {
+        let start = (FIRST_ADDRESS + self.addresses_used).checked_next_multiple_of(align as u64);
+        let span = start.and_then(|start| Span::checked(start, len));
+        let span = span.ok_or(Refusal::blameless(OUT_OF_MEMORY))?;
+        self.addresses_used = span.end.0 - FIRST_ADDRESS;
+        Ok(span)
+    }
+
+    fn take_memory(&mut self, config: &SimConfig, device: usize, len: usize) -> Answer<RawChunk> {
+        let physical = Span::checked(self.physical_used, len)
+            .filter(|_| len <= self.free_bytes(config, device))
+            .ok_or(Refusal::blameless(OUT_OF_MEMORY))?;
+        self.physical_used = physical.end.0;
+        *self.used_by_device.entry(device).or_default() += len;
+        self.physical.add(len);
+        self.counts.created += 1;
+        let handle = RawChunk(self.counts.created);
+        self.chunks.insert(handle, Chunk { device, physical, references: 1, has_handle: true });
+        Ok(handle)
+    }
+
+    fn drop_reference(&mut self, handle: RawChunk) {
+        let Some(chunk) = self.chunks.get_mut(&handle) else { return };
+        chunk.references -= 1;
+        if chunk.references == 0 {
+            *self.used_by_device.entry(chunk.device).or_default() -= chunk.physical.len();
+            self.physical.sub(chunk.physical.len());
+            self.contents.erase(chunk.physical);
+            self.chunks.remove(&handle);
+        }
+    }
+}
+
+fn require_granules(config: &SimConfig, len: usize) -> Answer {
+    let is_whole = len > 0 && len.is_multiple_of(config.minimum_granularity);
+    require(is_whole, INVALID_VALUE, "not a whole number of granules")
+}

@@ -1,0 +1,212 @@
+//! A simulated driver, for tests that have no GPU (feature `sim`).
+//!
+//! It is stricter than the real one. It keeps its own [`Ledger`], its streams advance only when
+//! told to or waited for, and it notes a [violation](SimDriver::violations) for each call that
+//! breaks the driver's rules and each use of memory that would corrupt data on a real device.
+//!
+//! ```
+//! use cuvmm::Allocator;
+//! use cuvmm::sim::SimDriver;
+//!
+//! let sim = SimDriver::default();
+//! let allocator = Allocator::builder().simulated(&sim).build()?;
+//! let (queue, other_queue) = (sim.stream(0)?, sim.stream(0)?);
+//!
+//! let block = allocator.allocate(4096, &allocator.stream(&queue)?)?;
+//! queue.write(block.address(), block.len(), 1);
+//! assert!(sim.violations().is_empty());
+//!
+//! // The first write is still queued, so this one races with it.
+//! other_queue.write(block.address(), block.len(), 2);
+//! assert_eq!(sim.violations().len(), 1);
+//! # Ok::<(), cuvmm::Error>(())
+//! ```
+
+mod calls;
+mod config;
+mod contents;
+mod faults;
+mod memory;
+mod queues;
+mod stream;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+
+pub use self::config::SimConfig;
+pub use self::faults::{Calls, Fault};
+use self::memory::Memory;
+use self::queues::Queues;
+pub use self::stream::SimStream;
+use super::RawStream;
+use crate::error::{Error, Result};
+use crate::stats::{ChunkCounts, Gauge};
+
+/// A simulated CUDA driver and its devices. Clones share them.
+#[derive(Clone)]
+pub struct SimDriver(Arc<Shared>);
+
+struct Shared {
+    config: SimConfig,
+    state: Mutex<State>,
+    /// Signalled when a stream advances or is resumed.
+    progress: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    memory: Memory,
+    queues: Queues,
+    faults: Vec<Fault>,
+    violations: Vec<String>,
+    /// The device of each retain of a primary context.
+    retained: Vec<usize>,
+    /// Each thread's stack of contexts, by device. Never empty.
+    current: HashMap<ThreadId, Vec<usize>>,
+    calls: u64,
+    waits: u64,
+}
+
+/// The simulated driver's own count of what exists, over all its devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Ledger {
+    /// Bytes in chunks and `cuMemAlloc` segments.
+    pub physical: Gauge,
+    /// Calls on chunks and segments that succeeded.
+    pub chunks: ChunkCounts,
+    /// Address ranges reserved now.
+    pub reservations: usize,
+    /// Mappings now. A chunk at two addresses has two.
+    pub mappings: usize,
+    /// Events now.
+    pub events: usize,
+    /// References to primary contexts now.
+    pub contexts: usize,
+    /// Driver calls of every kind so far, failed ones too.
+    pub calls: u64,
+    /// Calls so far that made the host wait for queued work.
+    pub waits: u64,
+}
+
+impl Ledger {
+    /// Whether nothing is held. If not, once every allocator has been dropped, something leaked.
+    pub fn is_empty(&self) -> bool {
+        self.physical.current + self.reservations + self.mappings + self.events + self.contexts == 0
+    }
+}
+
+impl SimDriver {
+    /// A driver with nothing allocated.
+    pub fn new(config: SimConfig) -> Self {
+        Self(Arc::new(Shared { config, state: Mutex::default(), progress: Condvar::new() }))
+    }
+
+    /// Creates a stream on a device.
+    pub fn stream(&self, device: usize) -> Result<SimStream> {
+        self.check_device(device)?;
+        let raw = self.state().queues.create_stream(device);
+        Ok(SimStream::new(self.clone(), device, raw))
+    }
+
+    /// A device's legacy stream, which [`Allocator::default_stream`] names too.
+    ///
+    /// [`Allocator::default_stream`]: crate::Allocator::default_stream
+    pub fn default_stream(&self, device: usize) -> Result<SimStream> {
+        self.check_device(device)?;
+        Ok(SimStream::new(self.clone(), device, RawStream::LEGACY))
+    }
+
+    /// Runs all queued work, on destroyed streams too.
+    pub fn finish_all(&self) {
+        self.state().queues.finish_all();
+        self.0.progress.notify_all();
+    }
+
+    /// Makes calls fail, beside any earlier faults.
+    pub fn inject(&self, fault: Fault) {
+        self.state().faults.push(fault);
+    }
+
+    /// Ends every injected fault.
+    pub fn clear_faults(&self) {
+        self.state().faults.clear();
+    }
+
+    /// What exists now, and what has been done so far.
+    pub fn ledger(&self) -> Ledger {
+        let state = self.state();
+        Ledger {
+            events: state.queues.event_count(),
+            contexts: state.retained.len(),
+            calls: state.calls,
+            waits: state.waits,
+            ..state.memory.ledger()
+        }
+    }
+
+    /// Every broken rule so far, in words. Injected faults and lack of memory break none.
+    pub fn violations(&self) -> Vec<String> {
+        self.state().violations.clone()
+    }
+
+    /// The device whose context is current on this thread.
+    pub fn current_context(&self) -> Option<usize> {
+        self.state().current_device()
+    }
+
+    fn check_device(&self, ordinal: usize) -> Result<()> {
+        let count = self.0.config.devices;
+        if ordinal < count { Ok(()) } else { Err(Error::NoSuchDevice { ordinal, count }) }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn current_device(&self) -> Option<usize> {
+        self.current.get(&thread::current().id())?.last().copied()
+    }
+}
+
+impl Default for SimDriver {
+    fn default() -> Self {
+        Self::new(SimConfig::default())
+    }
+}
+
+impl fmt::Debug for SimDriver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SimDriver").field(&self.0.config).finish()
+    }
+}
+
+/// Why a simulated call fails.
+struct Refusal {
+    code: u32,
+    /// The rule that the caller broke, if it broke one.
+    broken: Option<String>,
+}
+
+type Answer<T = ()> = std::result::Result<T, Refusal>;
+
+impl Refusal {
+    fn blameless(code: u32) -> Self {
+        Self { code, broken: None }
+    }
+
+    fn rule(code: u32, broken: impl Into<String>) -> Self {
+        Self { code, broken: Some(broken.into()) }
+    }
+}
+
+fn require(holds: bool, code: u32, otherwise: &str) -> Answer {
+    if holds { Ok(()) } else { Err(Refusal::rule(code, otherwise)) }
+}
+
+#[cfg(test)]
+mod tests;

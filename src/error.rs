@@ -1,0 +1,153 @@
+//! What can go wrong, with the figures that explain it.
+
+use std::fmt;
+
+use crate::block::Block;
+use crate::config::FallbackReason;
+use crate::units::Readable;
+
+/// The result of the allocator's operations.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation failed. After any of these the allocator is as usable as before.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The driver's library could not be loaded. The text is the loader's.
+    #[error("no CUDA driver is installed, or it can't be loaded: {0}")]
+    NoDriver(String),
+    /// The library that was found is the CUDA toolkit's stand-in for linking.
+    #[error(
+        "the CUDA library that was found is the toolkit's stub, not a driver: \
+         take its `stubs` folder off the library path"
+    )]
+    StubDriver,
+    /// The driver works, and sees no device.
+    #[error("the CUDA driver sees no device (is CUDA_VISIBLE_DEVICES set?)")]
+    NoDevice,
+    /// The driver sees devices, and this ordinal is not one of them.
+    #[error("there is no CUDA device {ordinal}: the driver sees {count}")]
+    NoSuchDevice {
+        /// The ordinal that was asked for.
+        ordinal: usize,
+        /// How many devices there are.
+        count: usize,
+    },
+    /// [`Backend::Vmm`](crate::Backend::Vmm) was demanded where only the fallback can work.
+    #[error("virtual memory management is not available: {0}")]
+    VmmUnavailable(FallbackReason),
+    /// A setting has a value that can't be used.
+    #[error("the setting `{name}` {problem}")]
+    InvalidSetting {
+        /// The setting.
+        name: &'static str,
+        /// What is wrong with its value.
+        problem: String,
+    },
+    /// An alignment is not a power of two, or is larger than the device's memory.
+    #[error("alignment {0} is not a power of two within the device's size")]
+    InvalidAlignment(usize),
+    /// The allocator can't order memory on this stream. The text says why.
+    #[error("the stream can't be used: {0}")]
+    InvalidStream(&'static str),
+    /// The block came from another allocator. It is handed back, still live.
+    #[error("the block at {:#x} belongs to another allocator", .0.address())]
+    ForeignBlock(Block),
+    /// The request does not fit on the device or under the limit.
+    #[error(transparent)]
+    OutOfMemory(#[from] OutOfMemory),
+    /// A driver call failed.
+    #[error(transparent)]
+    Driver(#[from] DriverError),
+}
+
+impl Error {
+    pub(crate) fn foreign_stream() -> Self {
+        Self::InvalidStream("it is not in the primary context of the allocator's device")
+    }
+}
+
+/// Where the memory was when a request failed, in bytes: `held = live + cached + pending`.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The device's ordinal.
+    pub device: usize,
+    /// What was asked for.
+    pub requested: usize,
+    /// In blocks that have not been freed.
+    pub live: usize,
+    /// Held and free, and not waiting for another stream.
+    pub cached: usize,
+    /// Freed on other streams, whose work may still use it.
+    pub pending: usize,
+    /// All the physical memory that the allocator holds.
+    pub held: usize,
+    /// The allocator's limit, if it has one.
+    pub limit: Option<usize>,
+    /// Free on the device, if the driver would say.
+    pub device_free: Option<usize>,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let or = |bytes: Option<usize>, absent: &str| {
+            bytes.map_or(absent.to_owned(), |bytes| Readable(bytes).to_string())
+        };
+        write!(
+            f,
+            "out of memory on device {}: asked for {}; live {}, cached {}, pending {}, held {}; \
+             limit {}; free on the device {}",
+            self.device,
+            Readable(self.requested),
+            Readable(self.live),
+            Readable(self.cached),
+            Readable(self.pending),
+            Readable(self.held),
+            or(self.limit, "none"),
+            or(self.device_free, "unknown"),
+        )
+    }
+}
+
+/// A driver call and the code that it returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{call} failed with CUDA error {code}{}", meaning(*.code))]
+#[non_exhaustive]
+pub struct DriverError {
+    /// The function's name, such as `cuMemMap`.
+    pub call: &'static str,
+    /// The `CUresult` as a number: a new driver may return one that the bindings don't know.
+    pub code: u32,
+}
+
+/// The `CUresult` values that the allocator tells apart.
+pub(crate) mod code {
+    pub const INVALID_VALUE: u32 = 1;
+    pub const OUT_OF_MEMORY: u32 = 2;
+    pub const STUB_LIBRARY: u32 = 34;
+    pub const NO_DEVICE: u32 = 100;
+    pub const INVALID_CONTEXT: u32 = 201;
+    pub const INVALID_HANDLE: u32 = 400;
+    pub const NOT_FOUND: u32 = 500;
+    pub const NOT_READY: u32 = 600;
+    pub const NOT_SUPPORTED: u32 = 801;
+}
+
+fn meaning(code: u32) -> &'static str {
+    match code {
+        code::INVALID_VALUE => " (invalid value)",
+        code::OUT_OF_MEMORY => " (out of memory)",
+        3 => " (not initialised)",
+        4 => " (the driver is shutting down)",
+        46 => " (the device is busy or unavailable)",
+        code::INVALID_CONTEXT => " (invalid context)",
+        code::INVALID_HANDLE => " (invalid handle)",
+        code::NOT_FOUND => " (the driver lacks this function)",
+        700 => " (an earlier kernel used an illegal address)",
+        719 => " (an earlier kernel failed)",
+        code::NOT_SUPPORTED => " (not supported)",
+        803 => " (the driver's library and kernel module don't match)",
+        _ => "",
+    }
+}

@@ -1,0 +1,45 @@
+//! A CUDA device memory allocator that holds little more than the program has live.
+//!
+//! cuvmm reserves addresses and maps physical chunks into them on demand. When free memory is in
+//! the wrong place, it moves the chunks instead of creating more, with no copy and without touching
+//! a live pointer. Where the driver has no virtual memory management, it falls back to `cuMemAlloc`.
+//!
+//! Start at [`Allocator`]. The feature `sim` adds a simulated driver for tests that have no GPU.
+
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("cuvmm needs a 64-bit target");
+
+// The layers, lowest first. Each imports only from those before it.
+
+mod units;
+
+mod block;
+mod config;
+mod error;
+mod stats;
+
+mod interval_map;
+mod size_index;
+
+mod driver;
+
+mod backing;
+
+mod streams;
+
+mod pools;
+
+mod allocator;
+
+mod adapters;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+
+pub use allocator::{Allocator, Builder, Stream, StreamSource};
+pub use block::Block;
+pub use config::{Backend, FallbackReason, Slack};
+#[cfg(feature = "sim")]
+pub use driver::sim;
+pub use error::{DriverError, Error, OutOfMemory, Result};
+pub use stats::{ChunkCounts, Gauge, Stats};

@@ -1,0 +1,130 @@
+//! Recounting every invariant from scratch.
+
+use std::collections::BTreeSet;
+
+use super::Pools;
+use super::blocks::{Label, State};
+use super::fences::Cargo;
+use crate::backing::Kind;
+use crate::size_index::Entry;
+use crate::units::{BLOCK_ALIGN, Span};
+
+type Finding = Result<(), String>;
+
+macro_rules! ensure {
+    ($holds:expr, $($message:tt)+) => {
+        if !$holds {
+            return Err(format!($($message)+));
+        }
+    };
+}
+
+impl Pools {
+    pub fn audit(&self) -> Finding {
+        self.audit_intervals()?;
+        self.audit_backing()?;
+        self.audit_streams()
+    }
+
+    fn audit_intervals(&self) -> Finding {
+        let map = self.blocks.map();
+        let mut indexed = 0;
+        for id in map.ids() {
+            let (span, label @ Label { pool, state }) = (map.span(id), map.value(id));
+            ensure!(span.rounded_out(BLOCK_ALIGN) == span, "{span:?} is not whole blocks");
+            ensure!(state != State::Claimed, "{span:?} was left claimed");
+            if let Some(above) = map.above(id) {
+                let is_linked = map.below(above) == Some(id) && map.span(above).start == span.end;
+                ensure!(is_linked && map.value(above).pool == pool, "{span:?} is linked wrongly");
+                ensure!(!state.is_indexed() || map.value(above) != label, "{span:?} did not merge");
+            }
+            let index = match state {
+                State::Hole => self.blocks.holes(pool),
+                State::Idle => self.blocks.idle(pool),
+                State::Cached(stream, _) => self.blocks.cached(pool, stream),
+                _ => continue,
+            };
+            let entry = Entry { len: span.len(), start: span.start, id };
+            ensure!(index.at_least(entry.len).any(|it| it == entry), "{span:?} is not indexed");
+            indexed += 1;
+        }
+        ensure!(self.blocks.index_entries().count() == indexed, "an index has a stale entry");
+
+        let live = self.spans(|state| matches!(state, State::Live(_)));
+        let (requested, allocated) = (self.requested.current, self.allocated.current);
+        ensure!(
+            allocated == live.iter().map(|span| span.len()).sum::<usize>(),
+            "allocated bytes are off"
+        );
+        let rounding = allocated.checked_sub(requested);
+        let is_plausible = rounding.is_some_and(|bytes| bytes <= live.len() * (BLOCK_ALIGN - 1));
+        ensure!(is_plausible, "requested bytes are off");
+        Ok(())
+    }
+
+    fn audit_backing(&self) -> Finding {
+        let census = self.backing.census();
+        ensure!(census.physical == self.physical(), "physical bytes are off");
+        ensure!(self.backing.tally.physical.peak <= self.capacity(), "the limit was passed");
+        let backed = self.spans(|state| !matches!(state, State::Hole | State::Vacated));
+        ensure!(joined(&backed) == joined(&census.units), "blocks and memory don't coincide");
+        let vacated = self.spans(|state| state == State::Vacated);
+        ensure!(joined(&vacated) == joined(&census.vacated), "vacated addresses don't coincide");
+
+        let map = self.blocks.map();
+        let firsts = map.ids().filter(|&id| map.below(id).is_none());
+        let mut chains: Vec<_> =
+            firsts.map(|id| self.blocks.run_around(id, usize::MAX, |_| true).span).collect();
+        chains.sort_unstable();
+        match self.backing.kind {
+            Kind::Vmm { granule } => {
+                ensure!(chains == census.reservations, "chains and reservations don't coincide");
+                let odd = census.units.iter().find(|unit| unit.rounded_out(granule) != **unit);
+                ensure!(odd.is_none(), "{odd:?} is not whole granules");
+            }
+            Kind::Fallback(_) => ensure!(chains == census.units, "a chain is not one segment"),
+        }
+        Ok(())
+    }
+
+    fn audit_streams(&self) -> Finding {
+        let map = self.blocks.map();
+        let mut awaited = BTreeSet::new();
+        for stream in self.streams.ids() {
+            let frees = &self.frees[stream.0 as usize];
+            let is_open = self.streams.users(stream) > 0;
+            let mut epochs = Vec::from_iter((is_open && frees.any).then_some(frees.epoch));
+            for cargo in self.streams.cargo(stream) {
+                match cargo {
+                    Cargo::Frees(epoch) => epochs.push(*epoch),
+                    Cargo::Vacated(ids) => awaited.extend(ids),
+                }
+            }
+            let stranded = self.spans(|state| {
+                matches!(state, State::Cached(owner, epoch)
+                    if owner == stream && !epochs.contains(&epoch))
+            });
+            ensure!(stranded.is_empty(), "no fence will ever free {stranded:?}");
+            let live = self.spans(|state| state == State::Live(stream)).len();
+            ensure!(live <= self.streams.users(stream), "{stream:?} has lost count of its blocks");
+        }
+        let vacated = map.ids().filter(|&id| map.value(id).state == State::Vacated);
+        ensure!(vacated.eq(awaited), "vacated addresses and their fences don't coincide");
+        Ok(())
+    }
+
+    /// The intervals in a chosen state, lowest first.
+    fn spans(&self, chosen: impl Fn(State) -> bool) -> Vec<Span> {
+        let map = self.blocks.map();
+        let ids = map.ids().filter(|&id| chosen(map.value(id).state));
+        let mut spans: Vec<_> = ids.map(|id| map.span(id)).collect();
+        spans.sort_unstable();
+        spans
+    }
+}
+
+/// Sorted spans, with those that touch made one.
+fn joined(spans: &[Span]) -> Vec<Span> {
+    let runs = spans.chunk_by(|lower, upper| lower.end == upper.start);
+    runs.map(|run| Span { start: run[0].start, end: run[run.len() - 1].end }).collect()
+}

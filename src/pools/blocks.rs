@@ -1,0 +1,282 @@
+//! The state of every address, and the indexes that find the free ones.
+//!
+//! Two invariants hold between calls: an interval is in the index that its label names, and no two
+//! neighbours have the same label if it is one that has an index.
+
+use smallvec::SmallVec;
+
+use crate::interval_map::{IntervalId, IntervalMap};
+use crate::size_index::{Entry, SizeIndex};
+use crate::streams::StreamId;
+use crate::units::{MIB, Span};
+
+/// The largest request that the small pool serves.
+pub(super) const SMALL_REQUEST: usize = MIB;
+
+/// Small blocks are kept apart, so that one that survives doesn't pin a large chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pool {
+    Small,
+    Large,
+}
+
+impl Pool {
+    pub const ALL: [Self; 2] = [Self::Small, Self::Large];
+
+    #[inline]
+    pub fn serving(len: usize) -> Self {
+        if len <= SMALL_REQUEST { Self::Small } else { Self::Large }
+    }
+}
+
+/// Counts the times that a stream's frees have been put behind a fence. Only compared for equality.
+pub(super) type Epoch = u32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// Addresses with no memory behind them.
+    Hole,
+    /// A block that its owner has not freed.
+    Live(StreamId),
+    /// Freed on this stream, whose queued work may still use it. Only that stream may reuse it.
+    Cached(StreamId, Epoch),
+    /// Free, and no work uses it.
+    Idle,
+    /// The old addresses of moved chunks, mapped until the work that uses them has run.
+    Vacated,
+    /// In the middle of an [`Edit`].
+    Claimed,
+}
+
+impl State {
+    #[inline]
+    pub fn is_indexed(self) -> bool {
+        matches!(self, Self::Hole | Self::Cached(..) | Self::Idle)
+    }
+
+    pub fn is_free_for(self, stream: StreamId) -> bool {
+        self == Self::Idle || matches!(self, Self::Cached(owner, _) if owner == stream)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Label {
+    pub pool: Pool,
+    pub state: State,
+}
+
+/// Gives a new state to a span that only indexed intervals cover.
+#[derive(Clone, Copy)]
+pub(super) struct Edit {
+    /// Any interval in the span's chain. The nearer, the faster.
+    pub near: IntervalId,
+    pub span: Span,
+    pub state: State,
+}
+
+/// Neighbouring intervals.
+pub(super) struct Run {
+    pub lowest: IntervalId,
+    pub highest: IntervalId,
+    pub span: Span,
+}
+
+const HOLE_ROW: usize = 0;
+const IDLE_ROW: usize = 1;
+const FIRST_STREAM_ROW: usize = 2;
+
+#[inline]
+fn stream_row(stream: StreamId) -> usize {
+    FIRST_STREAM_ROW + stream.0 as usize
+}
+
+pub(super) struct Blocks {
+    map: IntervalMap<Label>,
+    /// An index for each pool: of holes, of idle blocks, and then of each stream's cache.
+    rows: Vec<[SizeIndex; 2]>,
+}
+
+impl Blocks {
+    pub fn new() -> Self {
+        Self { map: IntervalMap::new(), rows: vec![Default::default(), Default::default()] }
+    }
+
+    pub fn add_stream(&mut self, stream: StreamId) {
+        self.rows.resize_with(self.rows.len().max(stream_row(stream) + 1), Default::default);
+    }
+
+    #[inline]
+    pub fn map(&self) -> &IntervalMap<Label> {
+        &self.map
+    }
+
+    pub fn holes(&self, pool: Pool) -> &SizeIndex {
+        &self.rows[HOLE_ROW][pool as usize]
+    }
+
+    #[inline]
+    pub fn idle(&self, pool: Pool) -> &SizeIndex {
+        &self.rows[IDLE_ROW][pool as usize]
+    }
+
+    #[inline]
+    pub fn cached(&self, pool: Pool, stream: StreamId) -> &SizeIndex {
+        &self.rows[stream_row(stream)][pool as usize]
+    }
+
+    /// The best fit among the free blocks that `stream` may use.
+    #[inline]
+    pub fn best_fit(&self, pool: Pool, stream: StreamId, len: usize) -> Option<Entry> {
+        let own = self.cached(pool, stream).best_fit(len);
+        if self.idle(pool).is_empty() {
+            return own;
+        }
+        own.into_iter().chain(self.idle(pool).best_fit(len)).min()
+    }
+
+    /// Adds a reservation or a fallback segment.
+    pub fn add_chain(&mut self, span: Span, label: Label) -> IntervalId {
+        let id = self.map.insert(span, label);
+        self.index(id);
+        id
+    }
+
+    /// Removes a chain that is one indexed interval.
+    pub fn remove_chain(&mut self, id: IntervalId) {
+        self.unindex(id);
+        self.map.remove(id);
+    }
+
+    /// Cuts `span` out of one indexed interval, and gives it a state that has no index.
+    ///
+    /// No id becomes invalid: `id` stays with the lowest part.
+    #[inline]
+    pub fn take(&mut self, mut id: IntervalId, span: Span, state: State) -> IntervalId {
+        let whole = self.map.span(id);
+        self.unindex(id);
+        if whole.start < span.start {
+            let below = id;
+            id = self.map.split(below, span.start);
+            self.index(below);
+        }
+        if span.end < whole.end {
+            let above = self.map.split(id, span.end);
+            self.index(above);
+        }
+        self.map.set_value(id, Label { state, ..self.map.value(id) });
+        id
+    }
+
+    /// Changes an interval's state, merges it with neighbours in the same state, and gives its id.
+    ///
+    /// Only the ids of the intervals that merge can become invalid.
+    #[inline]
+    pub fn set_state(&mut self, mut id: IntervalId, state: State) -> IntervalId {
+        self.unindex(id);
+        let label = Label { state, ..self.map.value(id) };
+        self.map.set_value(id, label);
+        if !state.is_indexed() {
+            return id;
+        }
+        if let Some(above) = self.map.above(id).filter(|&above| self.map.value(above) == label) {
+            self.unindex(above);
+            self.map.merge(id, above);
+        }
+        if let Some(below) = self.map.below(id).filter(|&below| self.map.value(below) == label) {
+            self.unindex(below);
+            self.map.merge(below, id);
+            id = below;
+        }
+        self.index(id);
+        id
+    }
+
+    /// Applies edits whose spans don't overlap, and gives each one's interval. Of those, only the
+    /// ones whose state has no index are sure to stay valid.
+    pub fn apply(&mut self, edits: &[Edit]) -> SmallVec<[IntervalId; 8]> {
+        // Every span is claimed before anything merges, which keeps each `near` valid.
+        let firsts: SmallVec<[_; 8]> = edits.iter().map(|edit| self.claim(edit)).collect();
+        let mut commit = |id, edit: &Edit| {
+            while let Some(above) = self.map.above(id)
+                && self.map.span(id).end < edit.span.end
+            {
+                self.map.merge(id, above);
+            }
+            self.set_state(id, edit.state)
+        };
+        firsts.into_iter().zip(edits).map(|(id, edit)| commit(id, edit)).collect()
+    }
+
+    /// The intervals that overlap `span`, lowest first.
+    pub fn covering(&self, mut near: IntervalId, span: Span) -> impl Iterator<Item = IntervalId> {
+        while let Some(below) = self.map.below(near)
+            && span.start < self.map.span(near).start
+        {
+            near = below;
+        }
+        std::iter::successors(Some(near), |&id| self.map.above(id))
+            .skip_while(move |&id| self.map.span(id).end <= span.start)
+            .take_while(move |&id| self.map.span(id).start < span.end)
+    }
+
+    /// The interval with the neighbours whose state `joins`, until `reach` bytes lie on each side.
+    pub fn run_around(&self, id: IntervalId, reach: usize, joins: impl Fn(State) -> bool) -> Run {
+        let joined = |id: Option<IntervalId>| id.filter(|&id| joins(self.map.value(id).state));
+        let core = self.map.span(id);
+        let (mut lowest, mut highest) = (id, id);
+        while core.start - self.map.span(lowest).start < reach
+            && let Some(below) = joined(self.map.below(lowest))
+        {
+            lowest = below;
+        }
+        while self.map.span(highest).end - core.end < reach
+            && let Some(above) = joined(self.map.above(highest))
+        {
+            highest = above;
+        }
+        let span = Span { start: self.map.span(lowest).start, end: self.map.span(highest).end };
+        Run { lowest, highest, span }
+    }
+
+    #[cfg(feature = "sim")]
+    pub fn index_entries(&self) -> impl Iterator<Item = Entry> {
+        self.rows.iter().flatten().flat_map(|index| index.at_least(0))
+    }
+
+    /// Gives the lowest of the claimed intervals.
+    fn claim(&mut self, edit: &Edit) -> IntervalId {
+        let covering: SmallVec<[_; 8]> = self.covering(edit.near, edit.span).collect();
+        covering.into_iter().rev().fold(edit.near, |_, id| {
+            debug_assert!(self.map.value(id).state.is_indexed());
+            let Span { start, end } = self.map.span(id);
+            let part = Span { start: start.max(edit.span.start), end: end.min(edit.span.end) };
+            self.take(id, part, State::Claimed)
+        })
+    }
+
+    #[inline]
+    fn index(&mut self, id: IntervalId) {
+        if let Some((index, entry)) = self.place_of(id) {
+            index.insert(entry);
+        }
+    }
+
+    #[inline]
+    fn unindex(&mut self, id: IntervalId) {
+        if let Some((index, entry)) = self.place_of(id) {
+            index.remove(entry);
+        }
+    }
+
+    #[inline]
+    fn place_of(&mut self, id: IntervalId) -> Option<(&mut SizeIndex, Entry)> {
+        let (span, Label { pool, state }) = (self.map.span(id), self.map.value(id));
+        let row = match state {
+            State::Hole => HOLE_ROW,
+            State::Idle => IDLE_ROW,
+            State::Cached(stream, _) => stream_row(stream),
+            State::Live(_) | State::Vacated | State::Claimed => return None,
+        };
+        Some((&mut self.rows[row][pool as usize], Entry { len: span.len(), start: span.start, id }))
+    }
+}

@@ -1,0 +1,91 @@
+//! Finding the chunks that a request may take from elsewhere.
+
+use super::Pools;
+use super::blocks::{Pool, State};
+use super::site::Site;
+use crate::interval_map::IntervalId;
+use crate::streams::StreamId;
+use crate::units::Span;
+
+/// A chunk with no live block in it, and no work on it but the requesting stream's.
+#[derive(Clone, Copy)]
+pub(super) struct Donor {
+    pub near: IntervalId,
+    pub span: Span,
+    /// Whether the requesting stream's queued work may still use it.
+    pub is_busy: bool,
+}
+
+/// Free blocks side by side, all of which one stream may use.
+struct Stretch {
+    near: IntervalId,
+    span: Span,
+    /// Whether there is no memory next to it, below and above.
+    is_open: [bool; 2],
+}
+
+impl Stretch {
+    /// Lowest first. Each hole makes two more edges for memory to be stranded at, so the best
+    /// donors close a hole, the next best widen one, and the rest open as few as they can.
+    fn rank(&self) -> (u8, usize) {
+        match self.is_open {
+            [true, true] => (0, self.span.len()),
+            [true, false] | [false, true] => (1, self.span.len()),
+            [false, false] => (2, usize::MAX - self.span.len()),
+        }
+    }
+}
+
+impl Pools {
+    /// The donors outside `site`, best first.
+    pub(super) fn donors(
+        &self,
+        site: Site,
+        stream: StreamId,
+        stream_is_idle: bool,
+        granule: usize,
+    ) -> Vec<Donor> {
+        let mut stretches = self.free_stretches(stream, granule);
+        stretches.sort_by_key(Stretch::rank);
+        let mut donors = Vec::new();
+        for Stretch { near, span, is_open } in stretches {
+            let first = donors.len();
+            let chunks = self.backing.units_in(span);
+            donors.extend(chunks.filter(|chunk| chunk.overlap(site.span).is_none()).map(|span| {
+                let mut parts = self.blocks.covering(near, span);
+                let is_cached = |id| self.blocks.map().value(id).state != State::Idle;
+                Donor { near, span, is_busy: !stream_is_idle && parts.any(is_cached) }
+            }));
+            // From the open end, or else from the top, where best fit comes last.
+            if is_open != [true, false] {
+                donors[first..].reverse();
+            }
+        }
+        donors
+    }
+
+    /// The stretches that may hold a whole chunk, lowest first.
+    fn free_stretches(&self, stream: StreamId, granule: usize) -> Vec<Stretch> {
+        // A chunk may straddle a cached and an idle block, so half of one is a lead.
+        let mut leads: Vec<_> = Pool::ALL
+            .into_iter()
+            .flat_map(|pool| [self.blocks.cached(pool, stream), self.blocks.idle(pool)])
+            .flat_map(|index| index.at_least(granule / 2))
+            .collect();
+        leads.sort_unstable_by_key(|lead| lead.start);
+
+        let map = self.blocks.map();
+        let lacks_memory = |id: Option<IntervalId>| {
+            id.is_none_or(|id| matches!(map.value(id).state, State::Hole | State::Vacated))
+        };
+        let mut stretches: Vec<Stretch> = Vec::new();
+        for lead in leads {
+            if stretches.last().is_none_or(|last| last.span.end <= lead.start) {
+                let run = self.blocks.run_around(lead.id, usize::MAX, |it| it.is_free_for(stream));
+                let is_open = [map.below(run.lowest), map.above(run.highest)].map(lacks_memory);
+                stretches.push(Stretch { near: lead.id, span: run.span, is_open });
+            }
+        }
+        stretches
+    }
+}

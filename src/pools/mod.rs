@@ -1,0 +1,161 @@
+//! Who gets which bytes: the fast path here, and the steps of the slow path in the files beside it.
+
+#[cfg(feature = "sim")]
+mod audit;
+mod blocks;
+mod donors;
+mod fences;
+mod grow;
+mod plan;
+mod policy;
+mod site;
+mod slow_path;
+mod trim;
+
+use std::sync::Arc;
+
+use self::blocks::{Blocks, Pool, State};
+use self::fences::{Cargo, Frees};
+use self::policy::Policy;
+use crate::backing::Backing;
+use crate::config::Config;
+use crate::interval_map::IntervalId;
+use crate::stats::{Gauge, Stats};
+use crate::streams::{Fence, StreamId, Streams};
+use crate::units::{Address, BLOCK_ALIGN, Span};
+
+/// A request whose figures have been checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Request {
+    /// What the caller asked for: not zero, and within the device's size.
+    pub bytes: usize,
+    /// A power of two, from [`BLOCK_ALIGN`] to the device's size.
+    pub align: usize,
+    pub stream: StreamId,
+}
+
+impl Request {
+    #[inline]
+    fn len(self) -> usize {
+        self.bytes.next_multiple_of(BLOCK_ALIGN)
+    }
+
+    /// A free block of this size has room for the request wherever it starts.
+    #[inline]
+    fn padded_len(self) -> usize {
+        self.len() + self.align - BLOCK_ALIGN
+    }
+
+    #[inline]
+    fn pool(self) -> Pool {
+        Pool::serving(self.bytes)
+    }
+}
+
+/// A live block.
+#[derive(Clone, Copy)]
+pub(crate) struct Grant {
+    pub id: IntervalId,
+    pub address: Address,
+}
+
+/// The outcome of an operation that never waits itself.
+pub(crate) enum Progress<T> {
+    Done(T),
+    /// Try again when this fence has passed.
+    Blocked(Arc<Fence>),
+}
+
+/// `physical = live + cached + idle`, apart from what the backing is still trying to give back.
+pub(crate) struct Pools {
+    blocks: Blocks,
+    streams: Streams<Cargo>,
+    /// By stream.
+    frees: Vec<Frees>,
+    backing: Backing,
+    policy: Policy,
+    requested: Gauge,
+    allocated: Gauge,
+}
+
+impl Pools {
+    pub fn new(backing: Backing, config: &Config) -> Self {
+        Self {
+            blocks: Blocks::new(),
+            streams: Streams::new(backing.device.clone()),
+            frees: Vec::new(),
+            backing,
+            policy: Policy::new(config),
+            requested: Gauge::default(),
+            allocated: Gauge::default(),
+        }
+    }
+
+    /// The fast path: no driver call, and `None` if it finds nothing.
+    #[inline]
+    pub fn allocate_cached(&mut self, request: Request) -> Option<Grant> {
+        self.allocate_from(request.pool(), request)
+    }
+
+    /// `bytes` is what was asked for.
+    #[inline]
+    pub fn free(&mut self, id: IntervalId, bytes: usize) {
+        let State::Live(stream) = self.blocks.map().value(id).state else {
+            return debug_assert!(false, "a block can be freed only once");
+        };
+        self.requested.sub(bytes);
+        self.allocated.sub(self.blocks.map().span(id).len());
+        let cached = self.newly_cached(stream);
+        self.blocks.set_state(id, cached);
+        self.leave_stream(stream);
+    }
+
+    pub fn stats(&self) -> Stats {
+        let tally = &self.backing.tally;
+        Stats {
+            requested: self.requested,
+            allocated: self.allocated,
+            physical: tally.physical,
+            chunks: tally.chunks,
+        }
+    }
+
+    #[inline]
+    fn allocate_from(&mut self, pool: Pool, request: Request) -> Option<Grant> {
+        let Request { align, stream, .. } = request;
+        let best = self.blocks.best_fit(pool, stream, request.len())?;
+        let (id, start) = if align == BLOCK_ALIGN
+            || Span::at(best.start, best.len).first_aligned(request.len(), align).is_some()
+        {
+            (best.id, best.start)
+        } else {
+            self.blocks
+                .best_fit(pool, stream, request.padded_len())
+                .map(|fit| (fit.id, fit.start))?
+        };
+        let span = Span::at(start.align_up(align), request.len());
+        let id = self.blocks.take(id, span, State::Live(stream));
+        Some(self.grant(id, request))
+    }
+
+    /// Counts an interval that has just become live.
+    #[inline]
+    fn grant(&mut self, id: IntervalId, request: Request) -> Grant {
+        self.requested.add(request.bytes);
+        self.allocated.add(request.len());
+        self.policy.note_live(self.allocated.current);
+        self.streams.add_user(request.stream);
+        Grant { id, address: self.blocks.map().span(id).start }
+    }
+
+    fn physical(&self) -> usize {
+        self.backing.tally.physical.current
+    }
+}
+
+impl Drop for Pools {
+    /// The backing unmaps everything next, and unmapping doesn't wait for queued work.
+    fn drop(&mut self) {
+        self.streams.finish();
+    }
+}

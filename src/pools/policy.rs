@@ -1,0 +1,112 @@
+//! The trade-offs: how large chunks are, and when to create one rather than move one.
+//!
+//! The waste that no move can mend is the free part of the chunks at the edges of live blocks. Real
+//! jobs have some 10 to 25 such edges at their peak, so waste goes with the size of a chunk. The
+//! driver charges by the chunk, so time goes with its inverse.
+
+use super::blocks::{Pool, SMALL_REQUEST};
+use crate::config::{Config, Slack};
+use crate::units::MIB;
+
+/// A new chunk is at most the peak of live bytes over this, within the next three bounds.
+const CHUNKS_IN_PEAK: usize = 256;
+/// Smaller chunks would save less than the fixed slack, and cost twice the driver calls.
+const LEAST_CHUNK: usize = 8 * MIB;
+/// Larger chunks strand too much among blocks of ordinary size.
+const USUAL_CHUNK: usize = 16 * MIB;
+/// A request for this many chunks has few edges for its size, and gets chunks twice as large.
+const CHUNKS_IN_HUGE_REQUEST: usize = 64;
+/// A chunk is also at most the room over this, so that the edges stay well under 1% of the room.
+const CHUNKS_IN_ROOM: usize = 4096;
+
+/// Added to any slack but none, so that a small job can settle too.
+const FIXED_SLACK: usize = 32 * MIB;
+/// Moving this many bytes earns one byte of slack. Slack that is spent on the first few moves is
+/// not there for the ones that turn out to repeat.
+const RENT_PER_BYTE: usize = 16;
+
+pub(super) struct Policy {
+    pub limit: Option<usize>,
+    slack: Slack,
+    chunk_size: Option<usize>,
+    history: History,
+}
+
+/// Since the last trim.
+#[derive(Default)]
+struct History {
+    peak_live: usize,
+    peak_held: usize,
+    moved_bytes: usize,
+}
+
+impl Policy {
+    pub fn new(config: &Config) -> Self {
+        let &Config { limit, slack, chunk_size, .. } = config;
+        Self { limit, slack, chunk_size, history: History::default() }
+    }
+
+    #[inline]
+    pub fn note_live(&mut self, live: usize) {
+        self.history.peak_live = self.history.peak_live.max(live);
+    }
+
+    pub fn note_growth(&mut self, held: usize, moved_bytes: usize) {
+        self.history.peak_held = self.history.peak_held.max(held);
+        self.history.moved_bytes = self.history.moved_bytes.saturating_add(moved_bytes);
+    }
+
+    /// After a trim, an earlier peak is no licence to grow again.
+    pub fn start_afresh(&mut self, live: usize, held: usize) {
+        self.history = History { peak_live: live, peak_held: held, moved_bytes: 0 };
+    }
+
+    pub fn may_move(&self) -> bool {
+        self.slack != Slack::Unlimited
+    }
+
+    /// The physical bytes up to which creating a chunk is better than moving one.
+    pub fn budget(&self, live: usize) -> usize {
+        let peak = self.history.peak_live.max(live);
+        let most = match self.slack {
+            Slack::Unlimited => return usize::MAX,
+            Slack::Fraction(0.0) => 0,
+            Slack::Fraction(share) => (peak as f64 * share) as usize + FIXED_SLACK,
+        };
+        self.history.peak_held.max(peak + most.min(self.history.moved_bytes / RENT_PER_BYTE))
+    }
+
+    /// The size of new chunks for a request of `len` bytes, before rounding up to granules.
+    pub fn chunk_len(&self, len: usize, live: usize, ceiling: usize) -> usize {
+        if Pool::serving(len) == Pool::Small {
+            return 1;
+        }
+        if let Some(bytes) = self.chunk_size {
+            return bytes;
+        }
+        let by_peak = (self.history.peak_live.max(live) / CHUNKS_IN_PEAK).max(LEAST_CHUNK);
+        // Whoever sets a limit expects to come close to it.
+        let room = ceiling.min(self.limit.map_or(usize::MAX, |limit| limit / 2));
+        let usual = power_of_two_within(by_peak.min(USUAL_CHUNK).min(room / CHUNKS_IN_ROOM));
+        let is_huge = len >= usual * CHUNKS_IN_HUGE_REQUEST;
+        if is_huge && 2 * usual <= by_peak { 2 * usual } else { usual }
+    }
+}
+
+/// Tensors are often whole multiples of such sizes, and chunks of two sizes can trade places.
+fn power_of_two_within(bytes: usize) -> usize {
+    1 << bytes.max(1).ilog2()
+}
+
+/// The size of a fallback segment for `len` bytes.
+///
+/// `cuMemAlloc` is slow, so small and middling requests share a segment. Sizes in whole small
+/// segments also keep down the driver's own rounding, which it doesn't report.
+pub(super) fn segment_len(len: usize) -> usize {
+    const SMALL_SEGMENT: usize = 2 * SMALL_REQUEST;
+    const SHARED_SEGMENT: usize = 16 * MIB;
+    match Pool::serving(len) {
+        Pool::Large if len <= SHARED_SEGMENT / 2 => SHARED_SEGMENT,
+        _ => len.next_multiple_of(SMALL_SEGMENT),
+    }
+}

@@ -1,0 +1,68 @@
+//! Where to put a request that no free block fits: the addresses that lack the least memory.
+
+use smallvec::SmallVec;
+
+use super::Request;
+use super::blocks::{Blocks, State};
+use crate::interval_map::IntervalId;
+use crate::units::{Address, Span};
+
+/// Sites are sought around this many of the largest free blocks of each kind. A site that saves
+/// much has a large free block in it, and a bound keeps the search from growing with the heap.
+const ANCHORS: usize = 16;
+
+/// Addresses for a request, made of holes and of free blocks that its stream may use.
+#[derive(Clone, Copy)]
+pub(super) struct Site {
+    pub near: IntervalId,
+    pub span: Span,
+    /// The bytes of holes in it.
+    pub missing: usize,
+}
+
+impl Site {
+    /// The lowest place for the request in one interval that is large enough.
+    pub fn within(blocks: &Blocks, id: IntervalId, request: Request) -> Option<Self> {
+        let span = blocks.map().span(id).first_aligned(request.len(), request.align)?;
+        Some(Self::new(blocks, id, span))
+    }
+
+    pub fn find(blocks: &Blocks, request: Request) -> Option<Self> {
+        let (pool, stream) = (request.pool(), request.stream);
+        let anchors = [blocks.cached(pool, stream), blocks.idle(pool)]
+            .into_iter()
+            .flat_map(|index| index.at_least(0).rev().take(ANCHORS))
+            .chain(blocks.holes(pool).best_fit(request.padded_len()));
+        anchors
+            .flat_map(|anchor| Self::around(blocks, anchor.id, request))
+            .min_by_key(|site| (site.missing, site.span.start))
+    }
+
+    /// The holes that the site overlaps, whole.
+    pub fn holes(&self, blocks: &Blocks) -> SmallVec<[Span; 4]> {
+        let covering = blocks.covering(self.near, self.span);
+        let holes = covering.filter(|&id| blocks.map().value(id).state == State::Hole);
+        holes.map(|id| blocks.map().span(id)).collect()
+    }
+
+    fn new(blocks: &Blocks, near: IntervalId, span: Span) -> Self {
+        let site = Self { near, span, missing: 0 };
+        let overlaps = site.holes(blocks).into_iter().filter_map(|hole| hole.overlap(span));
+        Self { missing: overlaps.map(Span::len).sum(), ..site }
+    }
+
+    /// The lowest site near `anchor`, and those that start and end with it, shifted to fit.
+    fn around(blocks: &Blocks, anchor: IntervalId, request: Request) -> impl Iterator<Item = Self> {
+        let (len, align) = (request.len(), request.align);
+        let is_usable = |state: State| state == State::Hole || state.is_free_for(request.stream);
+        let run = blocks.run_around(anchor, request.padded_len(), is_usable).span;
+        let Span { start, end } = blocks.map().span(anchor);
+        let starts = run.first_aligned(len, align).map(|lowest| {
+            let highest = (run.end - len).align_down(align);
+            let ending_with_it = Address(end.0.saturating_sub(len as u64)).align_down(align);
+            [lowest.start, start.align_up(align), ending_with_it]
+                .map(|at| at.clamp(lowest.start, highest))
+        });
+        starts.into_iter().flatten().map(move |at| Self::new(blocks, anchor, Span::at(at, len)))
+    }
+}

@@ -1,0 +1,71 @@
+//! The order in which dearer and dearer means are tried for a request.
+
+use super::blocks::Pool;
+use super::grow::Effort;
+use super::{Grant, Pools, Progress, Request};
+use crate::error::{DriverError, Error, OutOfMemory, Result, code};
+use crate::streams::StreamId;
+
+impl Pools {
+    /// Serves a request that the fast path could not.
+    pub fn allocate_slowly(&mut self, request: Request) -> Result<Progress<Grant>> {
+        let Request { bytes, stream, .. } = request;
+        if self.allocated.current + request.len() > self.capacity() {
+            return Err(self.out_of_memory(bytes, stream));
+        }
+
+        self.collect_all(Some(stream))?;
+        if let Some(grant) = self.allocate_harmlessly(request) {
+            return Ok(Progress::Done(grant));
+        }
+        if let Some(grant) = unless_short(self.grow(request, Effort::Usual))? {
+            return Ok(Progress::Done(grant));
+        }
+
+        self.collect(stream)?;
+        if let Some(fence) = self.next_fence(Some(stream)) {
+            return Ok(Progress::Blocked(fence));
+        }
+
+        // Every free block is idle now, and merged with its free neighbours.
+        if let Some(grant) = self.allocate_harmlessly(request) {
+            return Ok(Progress::Done(grant));
+        }
+        self.release_idle(0)?;
+        // A small block in the large pool may pin a lot, which is still better than failing.
+        let grant = unless_short(self.grow(request, Effort::LastResort))?
+            .or_else(|| self.allocate_from(Pool::Large, request));
+        grant.map(Progress::Done).ok_or_else(|| self.out_of_memory(bytes, stream))
+    }
+
+    /// A large block pins nothing in the small pool, so it may borrow there.
+    fn allocate_harmlessly(&mut self, request: Request) -> Option<Grant> {
+        self.allocate_cached(request).or_else(|| self.allocate_from(Pool::Small, request))
+    }
+
+    pub fn out_of_memory(&self, requested: usize, stream: StreamId) -> Error {
+        let others = self.streams.ids().filter(|&other| other != stream);
+        let pending = others.map(|other| self.cached_bytes(other)).sum();
+        let (live, held) = (self.allocated.current, self.physical());
+        Error::OutOfMemory(OutOfMemory {
+            device: self.backing.device.ordinal,
+            requested,
+            live,
+            cached: held - live - pending,
+            pending,
+            held,
+            limit: self.policy.limit,
+            device_free: self.backing.device.free_bytes().ok(),
+        })
+    }
+
+    /// The most that could ever be held.
+    pub(super) fn capacity(&self) -> usize {
+        self.backing.device.total_bytes.min(self.policy.limit.unwrap_or(usize::MAX))
+    }
+}
+
+/// A driver that is out of memory is not at fault: the next step may make room.
+fn unless_short(grown: Result<Option<Grant>, DriverError>) -> Result<Option<Grant>, DriverError> {
+    grown.or_else(|error| if error.code == code::OUT_OF_MEMORY { Ok(None) } else { Err(error) })
+}

@@ -1,0 +1,65 @@
+//! Giving memory back to the driver.
+
+use super::blocks::{Edit, Pool, State};
+use super::{Pools, Progress};
+use crate::backing::Kind;
+use crate::driver::Outcome;
+use crate::size_index::Entry;
+use crate::units::Span;
+
+impl Pools {
+    /// Releases free units until at most `target` bytes are held, or none is left.
+    pub fn trim(&mut self, target: usize) -> Outcome<Progress<()>> {
+        self.backing.flush()?;
+        if self.physical() > target {
+            self.collect_all(None)?;
+        }
+        self.release_idle(target)?;
+        self.policy.start_afresh(self.allocated.current, self.physical());
+        let fence = if self.physical() > target { self.next_fence(None) } else { None };
+        Ok(fence.map_or(Progress::Done(()), Progress::Blocked))
+    }
+
+    /// Releases idle units down to `target`, and then the reservations that are empty.
+    pub(super) fn release_idle(&mut self, target: usize) -> Outcome {
+        self.backing.flush()?;
+        let mut excess = self.physical().saturating_sub(target);
+        let least = match self.backing.kind {
+            Kind::Vmm { granule } => granule,
+            Kind::Fallback(_) => 0,
+        };
+        let idle = Pool::ALL.map(|pool| self.blocks.idle(pool).at_least(least));
+        let mut idle: Vec<Entry> = idle.into_iter().flatten().collect();
+        // The largest free blocks are the most useful to keep.
+        idle.sort_unstable();
+
+        let mut edits = Vec::new();
+        for Entry { len, start, id } in idle {
+            let mut released: Option<Span> = None;
+            for unit in self.backing.units_in(Span::at(start, len)).collect::<Vec<_>>() {
+                if excess == 0 {
+                    break;
+                }
+                excess = excess.saturating_sub(unit.len());
+                self.backing.release(unit);
+                released = Some(Span { end: unit.end, ..released.unwrap_or(unit) });
+            }
+            edits.extend(released.map(|span| Edit { near: id, span, state: State::Hole }));
+        }
+        self.blocks.apply(&edits);
+        self.remove_empty_chains();
+        self.backing.flush()
+    }
+
+    /// A chain that is all hole is an empty reservation, or a fallback segment that has been freed.
+    fn remove_empty_chains(&mut self) {
+        let holes = Pool::ALL.map(|pool| self.blocks.holes(pool).at_least(0));
+        let holes = holes.into_iter().flatten();
+        let empty: Vec<_> =
+            holes.filter(|hole| self.blocks.map().is_whole_chain(hole.id)).collect();
+        for Entry { len, start, id } in empty {
+            self.blocks.remove_chain(id);
+            self.backing.unreserve(Span::at(start, len));
+        }
+    }
+}
