@@ -72,7 +72,7 @@ impl<V: Copy> IntervalMap<V> {
     }
 
     /// Cuts an interval in two. `id` keeps the lower part; the upper gets a copy of the value.
-    #[inline]
+    #[inline(always)]
     pub fn split(&mut self, id: IntervalId, at: Address) -> IntervalId {
         let &Node { span, above, value, .. } = self.node(id);
         debug_assert!(span.start < at && at < span.end);
@@ -84,7 +84,7 @@ impl<V: Copy> IntervalMap<V> {
     }
 
     /// Extends `lower` over `upper`, its neighbour above.
-    #[inline]
+    #[inline(always)]
     pub fn merge(&mut self, lower: IntervalId, upper: IntervalId) {
         debug_assert_eq!(self.above(lower), Some(upper));
         let &Node { span, above, .. } = self.node(upper);
@@ -107,7 +107,7 @@ impl<V: Copy> IntervalMap<V> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn store(&mut self, node: Node<V>) -> IntervalId {
         if let Some(id) = self.spare.pop() {
             *self.node_mut(id) = node;

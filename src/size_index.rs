@@ -34,6 +34,25 @@ struct Bin {
     others: BTreeSet<Entry>,
 }
 
+// Out of line, so that the paths for a bin of one entry are short enough to inline.
+impl Bin {
+    #[inline(never)]
+    fn add_another(&mut self, entry: Entry) {
+        self.others.insert(entry.max(self.least));
+        self.least = entry.min(self.least);
+    }
+
+    #[inline(never)]
+    fn remove_one_of_several(&mut self, entry: Entry) {
+        if self.least.id != entry.id {
+            let found = self.others.remove(&entry);
+            debug_assert!(found);
+        } else if let Some(next) = self.others.pop_first() {
+            self.least = next;
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct SizeIndex {
     /// Bit `w` says that `used[w]` is not zero.
@@ -55,7 +74,7 @@ impl SizeIndex {
         self.used_words == 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, entry: Entry) {
         let number = bin_of(entry.len);
         if number >= self.bins.len() {
@@ -68,13 +87,12 @@ impl SizeIndex {
             self.used_words |= 1 << word;
             bin.least = entry;
         } else {
-            bin.others.insert(entry.max(bin.least));
-            bin.least = entry.min(bin.least);
+            bin.add_another(entry);
         }
     }
 
     /// Takes out an entry that is in the index.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, entry: Entry) {
         let number = bin_of(entry.len);
         let bin = &mut self.bins[number];
@@ -85,15 +103,12 @@ impl SizeIndex {
             if self.used[word] == 0 {
                 self.used_words &= !(1 << word);
             }
-        } else if bin.least.id != entry.id {
-            let found = bin.others.remove(&entry);
-            debug_assert!(found);
-        } else if let Some(next) = bin.others.pop_first() {
-            bin.least = next;
+        } else {
+            bin.remove_one_of_several(entry);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn best_fit(&self, len: usize) -> Option<Entry> {
         let bin = &self.bins[self.next_used(bin_of(len))?];
         if bin.least.len >= len {

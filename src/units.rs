@@ -17,17 +17,16 @@ pub(crate) const MAX_BYTES: usize = 1 << 60;
 pub(crate) struct Address(pub u64);
 
 impl Address {
+    /// `align` is a power of two, here and below. A division would be a tenth of the fast path.
     #[inline]
     pub fn align_up(self, align: usize) -> Self {
-        Self(self.0.next_multiple_of(align as u64))
+        (self + (align - 1)).align_down(align)
     }
 
+    #[inline]
     pub fn align_down(self, align: usize) -> Self {
-        Self(self.0 - self.0 % align as u64)
-    }
-
-    pub fn is_aligned(self, align: usize) -> bool {
-        self.0.is_multiple_of(align as u64)
+        debug_assert!(align.is_power_of_two());
+        Self(self.0 & !(align as u64 - 1))
     }
 }
 

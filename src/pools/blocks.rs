@@ -125,13 +125,16 @@ impl Blocks {
     }
 
     /// The best fit among the free blocks that `stream` may use.
-    #[inline]
+    #[inline(always)]
     pub fn best_fit(&self, pool: Pool, stream: StreamId, len: usize) -> Option<Entry> {
         let own = self.cached(pool, stream).best_fit(len);
         if self.idle(pool).is_empty() {
             return own;
         }
-        own.into_iter().chain(self.idle(pool).best_fit(len)).min()
+        match (own, self.idle(pool).best_fit(len)) {
+            (Some(own), Some(idle)) => Some(own.min(idle)),
+            (own, idle) => own.or(idle),
+        }
     }
 
     /// Adds a reservation or a fallback segment.
@@ -150,7 +153,7 @@ impl Blocks {
     /// Cuts `span` out of one indexed interval, and gives it a state that has no index.
     ///
     /// No id becomes invalid: `id` stays with the lowest part.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, mut id: IntervalId, span: Span, state: State) -> IntervalId {
         let whole = self.map.span(id);
         self.unindex(id);
@@ -254,21 +257,21 @@ impl Blocks {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn index(&mut self, id: IntervalId) {
         if let Some((index, entry)) = self.place_of(id) {
             index.insert(entry);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unindex(&mut self, id: IntervalId) {
         if let Some((index, entry)) = self.place_of(id) {
             index.remove(entry);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn place_of(&mut self, id: IntervalId) -> Option<(&mut SizeIndex, Entry)> {
         let (span, Label { pool, state }) = (self.map.span(id), self.map.value(id));
         let row = match state {

@@ -38,14 +38,9 @@ impl Pools {
     ) -> Outcome<Option<Grant>> {
         let stream = request.stream;
         let stream_is_idle = self.pass_fences(stream)?;
-        // Passing the fences may have made room.
-        if let Some(grant) = self.allocate_cached(request) {
-            return Ok(Some(grant));
-        }
         let site = match Site::find(&self.blocks, request) {
-            Some(site) if site.missing == 0 => return Ok(Some(self.occupy(site, request))),
-            Some(site) => Some(site),
             None => self.reserve(request, granule)?,
+            found => found,
         };
         let Some(site) = site else { return Ok(None) };
 
@@ -68,6 +63,7 @@ impl Pools {
                 .policy
                 .chunk_len(request.len(), live, ceiling)
                 .next_multiple_of(granule),
+            tolerance: policy::size_tolerance(request.pool()),
             budget: self.policy.budget(live).min(ceiling),
             ceiling,
             may_move: self.policy.may_move(),
@@ -123,10 +119,6 @@ impl Pools {
     }
 
     fn grow_by_segment(&mut self, request: Request, effort: Effort) -> Outcome<Option<Grant>> {
-        // Free neighbours that were freed on different streams may serve together.
-        if let Some(site) = Site::find(&self.blocks, request) {
-            return Ok(Some(self.occupy(site, request)));
-        }
         // The second try is for a segment whose start is not aligned.
         for padding in [0, BLOCK_ALIGN] {
             self.backing.flush()?;
@@ -150,7 +142,7 @@ impl Pools {
     }
 
     /// Makes a block of a site that lacks no memory.
-    fn occupy(&mut self, Site { near, span, .. }: Site, request: Request) -> Grant {
+    pub(super) fn occupy(&mut self, Site { near, span, .. }: Site, request: Request) -> Grant {
         let ids = self.blocks.apply(&[Edit { near, span, state: State::Live(request.stream) }]);
         self.grant(ids[0], request)
     }

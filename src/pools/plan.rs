@@ -6,16 +6,14 @@ use super::donors::Donor;
 use crate::backing::Placement;
 use crate::units::Span;
 
-/// A chunk is moved only if it is within this factor of the size that would be created. Smaller
-/// ones make every later move dearer, and larger ones are easily pinned.
-const SUITABLE_FACTOR: usize = 4;
-
 /// The bounds of a plan. Sizes are whole granules, and totals are physical bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Terms {
     pub granule: usize,
     /// The size of a new chunk, where there is room for it.
     pub chunk_len: usize,
+    /// A chunk suits the site if its size is within this factor of a new one's.
+    pub tolerance: usize,
     /// Up to this total, creating a chunk is better than moving one.
     pub budget: usize,
     /// The total never passes this.
@@ -82,9 +80,10 @@ impl<F: FnOnce() -> Vec<Donor>> Planner<F> {
 
     /// The size and the source of one chunk towards `needed` bytes, of at most `room`.
     fn next_chunk(&mut self, needed: usize, room: usize) -> Option<(usize, Option<Span>)> {
-        let Terms { granule, chunk_len, budget, ceiling, may_move, may_overshoot } = self.terms;
+        let Terms { granule, chunk_len, tolerance, budget, ceiling, may_move, may_overshoot } =
+            self.terms;
         let wanted = chunk_len.min(if may_overshoot { room } else { needed });
-        let suitable = wanted / SUITABLE_FACTOR..=room.min(chunk_len * SUITABLE_FACTOR);
+        let suitable = wanted / tolerance..=room.min(chunk_len * tolerance);
         while self.total + wanted > budget {
             if may_move && let Some(donor) = self.take_donor(|len, _| suitable.contains(&len)) {
                 return Some(self.move_chunk(donor));

@@ -93,6 +93,15 @@ impl Policy {
     }
 }
 
+/// By what factor a chunk that moves into a pool may differ from a new one. Smaller chunks make
+/// every later move dearer, and larger ones are easily pinned, most of all by small blocks.
+pub(super) fn size_tolerance(pool: Pool) -> usize {
+    match pool {
+        Pool::Small => 1,
+        Pool::Large => 4,
+    }
+}
+
 /// Tensors are often whole multiples of such sizes, and chunks of two sizes can trade places.
 fn power_of_two_within(bytes: usize) -> usize {
     1 << bytes.max(1).ilog2()

@@ -2,6 +2,7 @@
 
 use super::blocks::Pool;
 use super::grow::Effort;
+use super::site::Site;
 use super::{Grant, Pools, Progress, Request};
 use crate::error::{DriverError, Error, OutOfMemory, Result, code};
 use crate::streams::StreamId;
@@ -15,7 +16,7 @@ impl Pools {
         }
 
         self.collect_all(Some(stream))?;
-        if let Some(grant) = self.allocate_harmlessly(request) {
+        if let Some(grant) = self.allocate_in_place(request) {
             return Ok(Progress::Done(grant));
         }
         if let Some(grant) = unless_short(self.grow(request, Effort::Usual))? {
@@ -28,7 +29,7 @@ impl Pools {
         }
 
         // Every free block is idle now, and merged with its free neighbours.
-        if let Some(grant) = self.allocate_harmlessly(request) {
+        if let Some(grant) = self.allocate_in_place(request) {
             return Ok(Progress::Done(grant));
         }
         self.release_idle(0)?;
@@ -38,9 +39,16 @@ impl Pools {
         grant.map(Progress::Done).ok_or_else(|| self.out_of_memory(bytes, stream))
     }
 
-    /// A large block pins nothing in the small pool, so it may borrow there.
-    fn allocate_harmlessly(&mut self, request: Request) -> Option<Grant> {
-        self.allocate_cached(request).or_else(|| self.allocate_from(Pool::Small, request))
+    /// What the fast path overlooks, and still needs no memory mapped.
+    fn allocate_in_place(&mut self, request: Request) -> Option<Grant> {
+        self.allocate_cached(request)
+            // A large block pins nothing in the small pool, so it may borrow there.
+            .or_else(|| self.allocate_from(Pool::Small, request))
+            // Neighbours that differ in their fences have not merged, and may serve together.
+            .or_else(|| {
+                let site = Site::find(&self.blocks, request).filter(|site| site.missing == 0)?;
+                Some(self.occupy(site, request))
+            })
     }
 
     pub fn out_of_memory(&self, requested: usize, stream: StreamId) -> Error {

@@ -92,7 +92,8 @@ impl Memory {
     pub fn map(&mut self, config: &SimConfig, span: Span, handle: RawChunk) -> Answer {
         let is_whole = self.live_chunk(handle)?.physical.len() == span.len();
         require(is_whole, NOT_SUPPORTED, "not the whole chunk")?;
-        require(span.start.is_aligned(config.minimum_granularity), INVALID_VALUE, "unaligned")?;
+        let is_aligned = span.start.0.is_multiple_of(config.minimum_granularity as u64);
+        require(is_aligned, INVALID_VALUE, "unaligned")?;
         let is_reserved = self.reservations.iter().any(|reserved| reserved.contains(span));
         require(is_reserved, INVALID_VALUE, "not inside one reservation")?;
         require(self.mappings_in(span).next().is_none(), INVALID_VALUE, "over a mapping")?;

@@ -1,0 +1,51 @@
+//! Running the command.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+pub const MIB: u64 = 1 << 20;
+
+pub struct Outcome {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        assert_eq!(self.status, Some(0), "{}", self.stderr);
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn assert_refused(&self, status: i32, cause: &str) {
+        assert_eq!((self.status, &*self.stdout), (Some(status), ""), "{}", self.stderr);
+        assert!(self.stderr.contains(cause), "no `{cause}` in: {}", self.stderr);
+    }
+}
+
+/// Any GPU is hidden, so that the results are the same on every machine.
+pub fn replay(path: &Path, flags: &str) -> Outcome {
+    let output = Command::new(env!("CARGO_BIN_EXE_cuvmm"))
+        .env("CUDA_VISIBLE_DEVICES", "")
+        .arg("replay")
+        .arg(path)
+        .args(flags.split_whitespace())
+        .output()
+        .unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Outcome {
+        status: output.status.code(),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
+}
+
+pub fn replay_bytes(contents: &[u8], flags: &str) -> Outcome {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(file.path(), contents).unwrap();
+    replay(file.path(), flags)
+}

@@ -1,0 +1,106 @@
+//! Driver calls that fail.
+
+use cuvmm::sim::{Calls, Fault};
+use cuvmm::{Allocator, Backend, Error};
+
+use crate::moves::fragment;
+use crate::rig::*;
+
+#[test]
+fn a_half_done_mapping_is_rolled_back() {
+    for (call, name) in [
+        (Calls::CREATE, "cuMemCreate"),
+        (Calls::MAP, "cuMemMap"),
+        (Calls::SET_ACCESS, "cuMemSetAccess"),
+    ] {
+        let rig = Rig::on(Backend::Vmm);
+        let lane = rig.lane();
+        let walls = fragment(&rig, &lane);
+        let before = rig.sim.ledger();
+
+        rig.sim.inject(Fault::new(call, UNKNOWN).after(50).once());
+        let Err(Error::Driver(error)) = rig.try_take(2 * GIB, &lane) else { panic!("{name}") };
+        assert_eq!((error.call, error.code), (name, UNKNOWN));
+        let after = rig.sim.ledger();
+        assert_eq!(
+            (after.physical.current, after.mappings),
+            (before.physical.current, before.mappings)
+        );
+
+        rig.without_driver_calls(|| rig.cycle(256 * MIB, &lane));
+        rig.cycle(2 * GIB, &lane);
+        walls.into_iter().for_each(|wall| rig.give(wall, &lane));
+    }
+}
+
+#[test]
+fn what_the_driver_would_not_take_back_is_offered_again() {
+    for (backend, call) in [
+        (Backend::Vmm, Calls::UNMAP),
+        (Backend::Vmm, Calls::RELEASE),
+        (Backend::Fallback, Calls::FREE),
+    ] {
+        let rig = Rig::on(backend);
+        rig.cycle(GIB, &rig.lane());
+        rig.sim.inject(Fault::new(call, UNKNOWN));
+        assert!(matches!(rig.trim(), Err(Error::Driver(_))));
+        assert_eq!(rig.stats().physical.current, GIB);
+        rig.sim.clear_faults();
+        assert_eq!(rig.trim().unwrap(), GIB);
+    }
+}
+
+#[test]
+fn memory_stays_safe_when_no_event_can_be_had() {
+    let rig = Rig::with(Allocator::builder().limit(GIB));
+    rig.sim.inject(Fault::new(Calls::EVENT, UNKNOWN));
+    rig.cycle(GIB, &rig.lane());
+    rig.cycle(GIB, &rig.lane());
+    assert_eq!(rig.sim.ledger().waits, 1);
+}
+
+/// Growth, a move, a second stream, a wait at the limit and a trim. Any request may fail.
+fn script(rig: &Rig, a: &Lane, b: &Lane) {
+    let take = |mib, lane| rig.try_take(mib * MIB, lane).ok().map(|block| (block, lane));
+    let give = |taken: Option<_>| taken.map(|(block, lane)| rig.give(block, lane));
+    let [gap, wall, small] = [8, 4, 1].map(|mib| take(mib, a));
+    give(gap);
+    give(take(12, a));
+    give(take(16, b));
+    b.queue.finish();
+    give(take(4, a));
+    let _ = rig.trim();
+    give(wall);
+    give(small);
+}
+
+/// Runs the script under a fault, and checks the recovery. Says how many calls the script made.
+fn survive(backend: Backend, fault: Fault) -> u64 {
+    let rig = Rig::with(Allocator::builder().backend(backend).limit(24 * MIB));
+    let (a, b) = (rig.lane(), rig.lane());
+    let before = rig.sim.ledger().calls;
+    rig.sim.inject(fault);
+    script(&rig, &a, &b);
+    let calls = rig.sim.ledger().calls - before;
+    rig.assert_sound();
+
+    rig.sim.clear_faults();
+    rig.cycle(24 * MIB, &a);
+    rig.trim().unwrap();
+    assert_eq!(rig.held(), 0);
+    calls
+}
+
+#[test]
+fn each_call_can_fail_in_turn_once_or_for_good() {
+    // A driver that will never pop a context or destroy an event leaves them behind, whatever we do.
+    let lasting = Calls::all() - Calls::CONTEXT - Calls::EVENT;
+    for backend in BACKENDS {
+        for spared in 0..survive(backend, Fault::new(Calls::empty(), UNKNOWN)) {
+            for code in [UNKNOWN, OUT_OF_MEMORY] {
+                survive(backend, Fault::new(Calls::all(), code).after(spared).once());
+                survive(backend, Fault::new(lasting, code).after(spared));
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! At the limit, and on a full device.
+
+use cuvmm::sim::{Calls, Fault, SimConfig};
+use cuvmm::{Allocator, Backend};
+
+use crate::rig::*;
+
+fn device_of(bytes: usize, backend: Backend) -> Rig {
+    Rig::new(SimConfig::default().device_bytes(bytes), Allocator::builder().backend(backend))
+}
+
+#[test]
+fn small_survivors_do_not_block_a_large_request() {
+    for backend in BACKENDS {
+        let rig = device_of(16 * GIB, backend);
+        let lane = rig.lane();
+        rig.cycle(11 * GIB, &lane);
+        let _survivors: Vec<_> = (0..1000).map(|_| rig.take(512 * KIB, &lane)).collect();
+        assert_eq!(rig.take(11 * GIB, &lane).len(), 11 * GIB);
+    }
+}
+
+#[test]
+fn survivors_in_a_freed_range_do_not_block_a_large_request() {
+    let rig = device_of(16 * GIB, Backend::Vmm);
+    let lane = rig.lane();
+    let address = rig.cycle(11 * GIB, &lane);
+    let survivors: Vec<_> = (0..100).map(|_| rig.take(5 * MIB, &lane)).collect();
+    assert_eq!(survivors[0].address(), address);
+    assert_eq!(rig.take(11 * GIB, &lane).len(), 11 * GIB);
+}
+
+#[test]
+fn cached_memory_makes_way_under_a_limit() {
+    for backend in BACKENDS {
+        let rig = Rig::with(Allocator::builder().backend(backend).limit(GIB));
+        let lane = rig.lane();
+        rig.cycle(512 * MIB, &lane);
+        rig.cycle(768 * MIB, &lane);
+        rig.cycle(GIB, &lane);
+        assert_eq!(rig.refused(GIB + 1, &lane).limit, Some(GIB));
+        assert_eq!(rig.peak(), GIB);
+    }
+}
+
+#[test]
+fn the_last_bytes_come_in_smaller_pieces() {
+    for backend in BACKENDS {
+        let settings = Allocator::builder().backend(backend).chunk_size(64 * MIB);
+        let rig = Rig::with(settings.limit(70 * MIB));
+        let lane = rig.lane();
+        let _blocks = [64 * MIB, 4 * MIB, MIB, MIB].map(|bytes| rig.take(bytes, &lane));
+        assert_eq!(rig.held(), 70 * MIB);
+    }
+}
+
+#[test]
+fn a_small_block_takes_room_in_a_large_chunk_rather_than_fail() {
+    for backend in BACKENDS {
+        let rig = Rig::with(Allocator::builder().backend(backend).limit(4 * MIB));
+        let lane = rig.lane();
+        let _blocks = [3 * MIB, MIB].map(|bytes| rig.take(bytes, &lane));
+        assert_eq!(rig.stats().allocated.current, 4 * MIB);
+    }
+}
+
+#[test]
+fn a_full_device_waits_for_the_stream_with_the_most_to_give_and_no_other() {
+    let rig = device_of(GIB, Backend::Vmm);
+    let [a, b, c] = [0; 3].map(|_| rig.lane());
+    rig.cycle(124 * MIB, &a);
+    rig.cycle(900 * MIB, &b);
+    let _block = rig.take(800 * MIB, &c);
+    assert_eq!([a.queue.queued(), b.queue.queued()], [2, 0]);
+}
+
+#[test]
+fn a_limit_below_one_granule_is_kept() {
+    let rig = Rig::with(Allocator::builder().limit(MIB));
+    assert_eq!(rig.refused(512, &rig.lane()).held, 0);
+    assert_eq!(rig.peak(), 0);
+}
+
+#[test]
+fn out_of_memory_says_where_the_memory_is() {
+    let rig = Rig::with(Allocator::builder().limit(GIB));
+    let (a, b) = (rig.lane(), rig.lane());
+    let _live = rig.take(512 * MIB, &a);
+    let (cached, pending) = (rig.take(64 * MIB, &a), rig.take(128 * MIB, &b));
+    rig.give(cached, &a);
+    rig.give(pending, &b);
+    assert_eq!(
+        rig.refused(768 * MIB, &a).to_string(),
+        "out of memory on device 0: asked for 768.00 MiB; live 512.00 MiB, cached 64.00 MiB, \
+         pending 128.00 MiB, held 704.00 MiB; limit 1.00 GiB; free on the device 79.31 GiB"
+    );
+    assert_eq!(rig.sim.ledger().waits, 0, "waiting could not have helped");
+}
+
+#[test]
+fn memory_that_others_hold_is_waited_out_with_no_harm() {
+    for backend in BACKENDS {
+        let rig = device_of(GIB, backend);
+        let lane = rig.lane();
+        let neighbour = Allocator::builder().simulated(&rig.sim).build().unwrap();
+        let _theirs = neighbour.allocate(600 * MIB, &neighbour.default_stream()).unwrap();
+        let mine = rig.take(100 * MIB, &lane);
+
+        let figures = rig.refused(400 * MIB, &lane);
+        assert_eq!((figures.held, figures.device_free), (100 * MIB, Some(324 * MIB)));
+        rig.cycle(324 * MIB, &lane);
+        drop(neighbour);
+        rig.cycle(900 * MIB, &lane);
+        rig.give(mine, &lane);
+    }
+}
+
+#[test]
+fn a_driver_that_runs_out_early_is_given_the_cache_back() {
+    for (backend, call) in [(Backend::Vmm, Calls::CREATE), (Backend::Fallback, Calls::ALLOC)] {
+        let rig = Rig::on(backend);
+        let (a, b) = (rig.lane(), rig.lane());
+        rig.cycle(64 * MIB, &a);
+        a.queue.finish();
+        rig.sim.inject(Fault::new(call, OUT_OF_MEMORY).once());
+        let _block = rig.take(256 * MIB, &b);
+        assert_eq!(rig.held(), 256 * MIB);
+    }
+}

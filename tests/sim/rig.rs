@@ -1,0 +1,127 @@
+//! An allocator on a simulated device, checked for violations and leaks when it is dropped.
+
+use std::ops::Deref;
+
+use cuvmm::sim::{SimConfig, SimDriver, SimStream};
+use cuvmm::{Allocator, Backend, Block, Builder, Error, OutOfMemory, Result, Stream};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+pub const GIB: usize = 1 << 30;
+
+pub const BACKENDS: [Backend; 2] = [Backend::Vmm, Backend::Fallback];
+
+/// `CUresult` values.
+pub const OUT_OF_MEMORY: u32 = 2;
+pub const NOT_SUPPORTED: u32 = 801;
+pub const UNKNOWN: u32 = 999;
+
+pub struct Rig {
+    allocator: Option<Allocator>,
+    pub sim: SimDriver,
+}
+
+/// A simulated stream, and the allocator's handle to it.
+pub struct Lane {
+    pub queue: SimStream,
+    pub stream: Stream,
+}
+
+impl Rig {
+    pub fn new(device: SimConfig, settings: Builder) -> Self {
+        let sim = SimDriver::new(device);
+        Self { allocator: Some(settings.simulated(&sim).build().unwrap()), sim }
+    }
+
+    pub fn with(settings: Builder) -> Self {
+        Self::new(SimConfig::default(), settings)
+    }
+
+    pub fn on(backend: Backend) -> Self {
+        Self::with(Allocator::builder().backend(backend))
+    }
+
+    pub fn lane(&self) -> Lane {
+        let queue = self.sim.stream(self.device()).unwrap();
+        Lane { stream: self.stream(&queue).unwrap(), queue }
+    }
+
+    /// Allocates a block, and queues a kernel that fills it with its own address.
+    pub fn try_take(&self, bytes: usize, lane: &Lane) -> Result<Block> {
+        let block = self.allocate(bytes, &lane.stream)?;
+        lane.queue.write(block.address(), bytes, block.address());
+        Ok(block)
+    }
+
+    #[track_caller]
+    pub fn take(&self, bytes: usize, lane: &Lane) -> Block {
+        self.try_take(bytes, lane).unwrap()
+    }
+
+    /// Queues a kernel that checks the block, and frees it.
+    pub fn give(&self, block: Block, lane: &Lane) {
+        lane.queue.check(block.address(), block.len(), block.address());
+        self.free(block).unwrap();
+    }
+
+    /// Leaves a cached block of this size, with work queued on it. Gives its address.
+    #[track_caller]
+    pub fn cycle(&self, bytes: usize, lane: &Lane) -> u64 {
+        let block = self.take(bytes, lane);
+        let address = block.address();
+        self.give(block, lane);
+        address
+    }
+
+    #[track_caller]
+    pub fn refused(&self, bytes: usize, lane: &Lane) -> OutOfMemory {
+        match self.try_take(bytes, lane) {
+            Err(Error::OutOfMemory(figures)) => figures,
+            other => panic!("expected to run out of memory, got {other:?}"),
+        }
+    }
+
+    /// By the driver's count, like the next.
+    pub fn held(&self) -> usize {
+        self.sim.ledger().physical.current
+    }
+
+    pub fn peak(&self) -> usize {
+        self.sim.ledger().physical.peak
+    }
+
+    #[track_caller]
+    pub fn without_driver_calls<T>(&self, action: impl FnOnce() -> T) -> T {
+        let before = self.sim.ledger().calls;
+        let result = action();
+        assert_eq!(self.sim.ledger().calls, before, "the driver was called");
+        result
+    }
+
+    #[track_caller]
+    pub fn assert_sound(&self) {
+        assert_eq!(self.audit(), Ok(()));
+        assert_eq!(self.sim.violations(), [""; 0]);
+        assert_eq!(self.stats().physical.current, self.held());
+        assert_eq!(self.sim.current_context(), None);
+    }
+}
+
+impl Deref for Rig {
+    type Target = Allocator;
+
+    fn deref(&self) -> &Allocator {
+        self.allocator.as_ref().unwrap()
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.assert_sound();
+            self.allocator = None;
+            assert_eq!(self.sim.violations(), [""; 0]);
+            assert!(self.sim.ledger().is_empty(), "leaked: {:?}", self.sim.ledger());
+        }
+    }
+}
