@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 
 use crate::interval_map::IntervalId;
-use crate::units::Address;
+use crate::units::{Address, Span};
 
 /// Each power of two is cut into 2^this bins.
 const STEP_BITS: u32 = 3;
@@ -22,6 +22,16 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
+    #[inline]
+    pub fn new(id: IntervalId, span: Span) -> Self {
+        Self { len: span.len(), start: span.start, id }
+    }
+
+    #[inline]
+    pub fn span(self) -> Span {
+        Span::at(self.start, self.len)
+    }
+
     /// Sorts before every entry of at least `len` bytes.
     const fn least(len: usize) -> Self {
         Self { len, start: Address(0), id: IntervalId(0) }

@@ -44,7 +44,7 @@ impl Pools {
                 State::Cached(stream, _) => self.blocks.cached(pool, stream),
                 _ => continue,
             };
-            let entry = Entry { len: span.len(), start: span.start, id };
+            let entry = Entry::new(id, span);
             ensure!(index.at_least(entry.len).any(|it| it == entry), "{span:?} is not indexed");
             indexed += 1;
         }

@@ -90,19 +90,34 @@ fn stream_row(stream: StreamId) -> usize {
     FIRST_STREAM_ROW + stream.0 as usize
 }
 
+/// An index for each pool: of holes, of idle blocks, and then of each stream's cache.
+struct Rows(Vec<[SizeIndex; 2]>);
+
+impl Rows {
+    #[inline(always)]
+    fn index_for(&mut self, Label { pool, state }: Label) -> Option<&mut SizeIndex> {
+        let row = match state {
+            State::Hole => HOLE_ROW,
+            State::Idle => IDLE_ROW,
+            State::Cached(stream, _) => stream_row(stream),
+            State::Live(_) | State::Vacated | State::Claimed => return None,
+        };
+        Some(&mut self.0[row][pool as usize])
+    }
+}
+
 pub(super) struct Blocks {
     map: IntervalMap<Label>,
-    /// An index for each pool: of holes, of idle blocks, and then of each stream's cache.
-    rows: Vec<[SizeIndex; 2]>,
+    rows: Rows,
 }
 
 impl Blocks {
     pub fn new() -> Self {
-        Self { map: IntervalMap::new(), rows: vec![Default::default(), Default::default()] }
+        Self { map: IntervalMap::new(), rows: Rows(vec![Default::default(), Default::default()]) }
     }
 
     pub fn add_stream(&mut self, stream: StreamId) {
-        self.rows.resize_with(self.rows.len().max(stream_row(stream) + 1), Default::default);
+        self.rows.0.resize_with(self.rows.0.len().max(stream_row(stream) + 1), Default::default);
     }
 
     #[inline]
@@ -111,17 +126,17 @@ impl Blocks {
     }
 
     pub fn holes(&self, pool: Pool) -> &SizeIndex {
-        &self.rows[HOLE_ROW][pool as usize]
+        &self.rows.0[HOLE_ROW][pool as usize]
     }
 
     #[inline]
     pub fn idle(&self, pool: Pool) -> &SizeIndex {
-        &self.rows[IDLE_ROW][pool as usize]
+        &self.rows.0[IDLE_ROW][pool as usize]
     }
 
     #[inline]
     pub fn cached(&self, pool: Pool, stream: StreamId) -> &SizeIndex {
-        &self.rows[stream_row(stream)][pool as usize]
+        &self.rows.0[stream_row(stream)][pool as usize]
     }
 
     /// The best fit among the free blocks that `stream` may use.
@@ -139,9 +154,8 @@ impl Blocks {
 
     /// Adds a reservation or a fallback segment.
     pub fn add_chain(&mut self, span: Span, label: Label) -> IntervalId {
-        let id = self.map.insert(span, label);
-        self.index(id);
-        id
+        let id = self.map.insert(span, Label { state: State::Claimed, ..label });
+        self.set_state(id, label.state)
     }
 
     /// Removes a chain that is one indexed interval.
@@ -155,42 +169,42 @@ impl Blocks {
     /// No id becomes invalid: `id` stays with the lowest part.
     #[inline(always)]
     pub fn take(&mut self, mut id: IntervalId, span: Span, state: State) -> IntervalId {
-        let whole = self.map.span(id);
-        self.unindex(id);
-        if whole.start < span.start {
-            let below = id;
-            id = self.map.split(below, span.start);
-            self.index(below);
+        let (whole, label) = (self.map.span(id), self.map.value(id));
+        if let Some(index) = self.rows.index_for(label) {
+            index.remove(Entry::new(id, whole));
+            if whole.start < span.start {
+                index.insert(Entry::new(id, Span { end: span.start, ..whole }));
+                id = self.map.split(id, span.start);
+            }
+            if span.end < whole.end {
+                let above = self.map.split(id, span.end);
+                index.insert(Entry::new(above, Span { start: span.end, ..whole }));
+            }
         }
-        if span.end < whole.end {
-            let above = self.map.split(id, span.end);
-            self.index(above);
-        }
-        self.map.set_value(id, Label { state, ..self.map.value(id) });
+        self.map.set_value(id, Label { state, ..label });
         id
     }
 
     /// Changes an interval's state, merges it with neighbours in the same state, and gives its id.
     ///
     /// Only the ids of the intervals that merge can become invalid.
-    #[inline]
+    #[inline(always)]
     pub fn set_state(&mut self, mut id: IntervalId, state: State) -> IntervalId {
         self.unindex(id);
         let label = Label { state, ..self.map.value(id) };
-        self.map.set_value(id, label);
-        if !state.is_indexed() {
-            return id;
+        let Self { map, rows } = self;
+        map.set_value(id, label);
+        let Some(index) = rows.index_for(label) else { return id };
+        if let Some(above) = map.above(id).filter(|&above| map.value(above) == label) {
+            index.remove(Entry::new(above, map.span(above)));
+            map.merge(id, above);
         }
-        if let Some(above) = self.map.above(id).filter(|&above| self.map.value(above) == label) {
-            self.unindex(above);
-            self.map.merge(id, above);
-        }
-        if let Some(below) = self.map.below(id).filter(|&below| self.map.value(below) == label) {
-            self.unindex(below);
-            self.map.merge(below, id);
+        if let Some(below) = map.below(id).filter(|&below| map.value(below) == label) {
+            index.remove(Entry::new(below, map.span(below)));
+            map.merge(below, id);
             id = below;
         }
-        self.index(id);
+        index.insert(Entry::new(id, map.span(id)));
         id
     }
 
@@ -243,7 +257,7 @@ impl Blocks {
 
     #[cfg(feature = "sim")]
     pub fn index_entries(&self) -> impl Iterator<Item = Entry> {
-        self.rows.iter().flatten().flat_map(|index| index.at_least(0))
+        self.rows.0.iter().flatten().flat_map(|index| index.at_least(0))
     }
 
     /// Gives the lowest of the claimed intervals.
@@ -258,28 +272,9 @@ impl Blocks {
     }
 
     #[inline(always)]
-    fn index(&mut self, id: IntervalId) {
-        if let Some((index, entry)) = self.place_of(id) {
-            index.insert(entry);
-        }
-    }
-
-    #[inline(always)]
     fn unindex(&mut self, id: IntervalId) {
-        if let Some((index, entry)) = self.place_of(id) {
-            index.remove(entry);
+        if let Some(index) = self.rows.index_for(self.map.value(id)) {
+            index.remove(Entry::new(id, self.map.span(id)));
         }
-    }
-
-    #[inline(always)]
-    fn place_of(&mut self, id: IntervalId) -> Option<(&mut SizeIndex, Entry)> {
-        let (span, Label { pool, state }) = (self.map.span(id), self.map.value(id));
-        let row = match state {
-            State::Hole => HOLE_ROW,
-            State::Idle => IDLE_ROW,
-            State::Cached(stream, _) => stream_row(stream),
-            State::Live(_) | State::Vacated | State::Claimed => return None,
-        };
-        Some((&mut self.rows[row][pool as usize], Entry { len: span.len(), start: span.start, id }))
     }
 }

@@ -120,22 +120,23 @@ impl Pools {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn allocate_from(&mut self, pool: Pool, request: Request) -> Option<Grant> {
         let Request { align, stream, .. } = request;
         let best = self.blocks.best_fit(pool, stream, request.len())?;
-        let (id, start) = if align == BLOCK_ALIGN
-            || Span::at(best.start, best.len).first_aligned(request.len(), align).is_some()
-        {
-            (best.id, best.start)
-        } else {
-            self.blocks
-                .best_fit(pool, stream, request.padded_len())
-                .map(|fit| (fit.id, fit.start))?
+        let (id, span) = match best.span().first_aligned(request.len(), align) {
+            Some(span) => (best.id, span),
+            None => self.fit_with_padding(pool, request)?,
         };
-        let span = Span::at(start.align_up(align), request.len());
         let id = self.blocks.take(id, span, State::Live(stream));
         Some(self.grant(id, request))
+    }
+
+    /// For a request whose alignment the best fit can't meet.
+    #[cold]
+    fn fit_with_padding(&self, pool: Pool, request: Request) -> Option<(IntervalId, Span)> {
+        let fit = self.blocks.best_fit(pool, request.stream, request.padded_len())?;
+        Some((fit.id, fit.span().first_aligned(request.len(), request.align)?))
     }
 
     /// Counts an interval that has just become live.

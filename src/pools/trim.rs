@@ -34,9 +34,9 @@ impl Pools {
         idle.sort_unstable();
 
         let mut edits = Vec::new();
-        for Entry { len, start, id } in idle {
+        for block in idle {
             let mut released: Option<Span> = None;
-            for unit in self.backing.units_in(Span::at(start, len)).collect::<Vec<_>>() {
+            for unit in self.backing.units_in(block.span()).collect::<Vec<_>>() {
                 if excess == 0 {
                     break;
                 }
@@ -44,7 +44,7 @@ impl Pools {
                 self.backing.release(unit);
                 released = Some(Span { end: unit.end, ..released.unwrap_or(unit) });
             }
-            edits.extend(released.map(|span| Edit { near: id, span, state: State::Hole }));
+            edits.extend(released.map(|span| Edit { near: block.id, span, state: State::Hole }));
         }
         self.blocks.apply(&edits);
         self.remove_empty_chains();
@@ -57,9 +57,9 @@ impl Pools {
         let holes = holes.into_iter().flatten();
         let empty: Vec<_> =
             holes.filter(|hole| self.blocks.map().is_whole_chain(hole.id)).collect();
-        for Entry { len, start, id } in empty {
-            self.blocks.remove_chain(id);
-            self.backing.unreserve(Span::at(start, len));
+        for hole in empty {
+            self.blocks.remove_chain(hole.id);
+            self.backing.unreserve(hole.span());
         }
     }
 }
