@@ -121,6 +121,14 @@ pub struct DriverError {
     pub code: u32,
 }
 
+impl DriverError {
+    /// Whether the context is lost, and its work with it: the driver is shutting down, the memory
+    /// is faulty, or a kernel has failed.
+    pub(crate) fn is_fatal(self) -> bool {
+        matches!(self.code, 4 | 214 | 700 | 702 | 710 | 714..=719)
+    }
+}
+
 /// The `CUresult` values that the allocator tells apart.
 pub(crate) mod code {
     pub const INVALID_VALUE: u32 = 1;

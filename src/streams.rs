@@ -8,7 +8,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::driver::{Device, Event, Outcome, RawStream, last_chance};
+use crate::driver::{Device, Event, Outcome, RawStream, with_second_try};
 
 /// A stream's slot. It is used again once nothing refers to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,7 +125,8 @@ impl<T> Streams<T> {
 
     /// Puts `cargo` behind all the work that is queued on the stream now.
     pub fn fence(&mut self, id: StreamId, cargo: T) {
-        let event = self.slot(id).raw.and_then(|raw| Event::record(&self.device, raw).ok());
+        let record = |raw| with_second_try(|| Event::record(&self.device, raw)).ok();
+        let event = self.slot(id).raw.and_then(record);
         let fence = Fence { device: self.device.clone(), event, was_awaited: false.into() };
         self.slot_mut(id).fences.push_back((Arc::new(fence), cargo));
     }
@@ -152,22 +153,6 @@ impl<T> Streams<T> {
         Ok(is_idle)
     }
 
-    /// Waits for all the work on every stream, and closes them.
-    pub fn finish(&mut self) {
-        for id in self.ids() {
-            let slot = self.slot(id);
-            let event = slot.raw.map(|raw| Event::record(&self.device, raw));
-            let waited = match event {
-                Some(event) => event.and_then(|event| event.wait()),
-                None => slot.fences.back().map_or(Ok(()), |(fence, _)| fence.wait()),
-            };
-            if waited.is_err() {
-                last_chance(|| self.device.call(|driver| driver.synchronize_context()));
-            }
-            self.close(id);
-        }
-    }
-
     #[cfg(feature = "sim")]
     pub fn cargo(&self, id: StreamId) -> impl Iterator<Item = &T> {
         self.slot(id).fences.iter().map(|(_, cargo)| cargo)
@@ -185,6 +170,12 @@ impl<T> Streams<T> {
     #[inline]
     fn slot_mut(&mut self, id: StreamId) -> &mut Slot<T> {
         &mut self.slots[id.0 as usize]
+    }
+}
+
+impl<T> Drop for Streams<T> {
+    fn drop(&mut self) {
+        self.ids().for_each(|id| self.close(id));
     }
 }
 

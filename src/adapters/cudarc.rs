@@ -29,9 +29,9 @@ impl Allocator {
     ///
     /// # Safety
     ///
-    /// `stream` must be a live stream. It must not be destroyed until the result and its clones
-    /// have been dropped and their blocks freed, or the allocator has been dropped: until then the
-    /// allocator may pass the handle to the driver, from any thread.
+    /// `stream` must be a live stream. It must not be destroyed before the result and its clones
+    /// have been dropped, and either their blocks have been freed or the allocator has been dropped.
+    /// Until then the allocator may pass the handle to the driver, from any thread.
     pub unsafe fn raw_stream(&self, stream: CUstream) -> Result<Stream> {
         self.register(RawStream(stream as usize), None)
     }

@@ -20,14 +20,14 @@ use crate::pools::{Grant, Pools, Progress, Request};
 use crate::stats::Stats;
 use crate::units::{Address, BLOCK_ALIGN};
 
-/// An operation waits for the GPU this many times with the lock released. After that it keeps the
-/// lock, so that other threads can't starve it by taking what it has waited for.
-const UNLOCKED_WAITS: usize = 64;
+/// A request that is short of memory waits this many times for each stream with the lock released.
+/// After that it keeps the lock, so that other threads can't starve it by taking what it waits for.
+const UNLOCKED_ROUNDS: usize = 16;
 
 /// Allocates one device's memory, in the order of the streams that use it.
 ///
 /// Clones share the allocator. Any thread can use it, with or without a current context, and keeps
-/// the context that it had. Dropping the last clone waits for the work on its streams and gives
+/// the context that it had. Dropping the last clone waits for the work in the context and gives
 /// all the memory back, that of live blocks too.
 ///
 /// ```no_run
@@ -72,22 +72,6 @@ impl Shared {
     #[inline]
     fn lock(&self) -> MutexGuard<'_, Pools> {
         self.pools.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Repeats `attempt`, waiting for each fence that blocks it.
-    fn persist<T>(&self, mut attempt: impl FnMut(&mut Pools) -> Result<Progress<T>>) -> Result<T> {
-        let mut kept_lock = None;
-        let mut waits = 0;
-        loop {
-            let mut pools = kept_lock.take().unwrap_or_else(|| self.lock());
-            let fence = match attempt(&mut pools)? {
-                Progress::Done(value) => return Ok(value),
-                Progress::Blocked(fence) => fence,
-            };
-            kept_lock = (waits >= UNLOCKED_WAITS).then_some(pools);
-            waits += 1;
-            fence.wait()?;
-        }
     }
 }
 
@@ -150,13 +134,17 @@ impl Allocator {
     /// Idle memory goes first. If that is not enough, this waits for the work that may still use
     /// freed blocks. A chunk with a live block in it stays, so `target` may not be reached.
     pub fn trim_to(&self, target: usize) -> Result<usize> {
-        let mut released = 0;
-        self.0.persist(|pools| {
-            let before = pools.stats().physical.current;
-            let progress = pools.trim(target)?;
-            released += before - pools.stats().physical.current;
-            Ok(progress)
-        })?;
+        let mut pools = self.0.lock();
+        let mut released = pools.trim(target)?;
+        let is_above = |pools: &Pools| pools.stats().physical.current > target;
+        // Only the work that is queued now is waited for, however much other threads add.
+        let mut fences = if is_above(&pools) { pools.all_fences() } else { Vec::new() }.into_iter();
+        while let Some(fence) = fences.next().filter(|_| is_above(&pools)) {
+            drop(pools);
+            fence.wait()?;
+            pools = self.0.lock();
+            released += pools.trim(target)?;
+        }
         Ok(released)
     }
 
@@ -218,7 +206,17 @@ impl Allocator {
 
     #[cold]
     fn allocate_slowly(&self, request: Request) -> Result<Grant> {
-        self.0.persist(|pools| pools.allocate_slowly(request))
+        let (mut kept_lock, mut waits) = (None, 0);
+        loop {
+            let mut pools = kept_lock.take().unwrap_or_else(|| self.0.lock());
+            let fence = match pools.allocate_slowly(request)? {
+                Progress::Done(grant) => return Ok(grant),
+                Progress::Blocked(fence) => fence,
+            };
+            waits += 1;
+            kept_lock = (waits > UNLOCKED_ROUNDS * pools.stream_slots()).then_some(pools);
+            fence.wait()?;
+        }
     }
 }
 

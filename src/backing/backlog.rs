@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Tally;
-use crate::driver::{Device, Driver, Outcome, RawChunk, last_chance};
+use crate::driver::{Device, Driver, Outcome, RawChunk, with_second_try};
 use crate::units::Span;
 
 #[derive(Clone, Copy)]
@@ -63,7 +63,7 @@ impl Backlog {
     /// For the end, when no later try will come: a failure doesn't hold up the rest.
     pub fn flush_what_will_go(&mut self, device: &Device, tally: &mut Tally) {
         for undo in self.0.drain(..) {
-            last_chance(|| device.call(|driver| undo.run(driver, tally)));
+            let _ = with_second_try(|| device.call(|driver| undo.run(driver, tally)));
         }
     }
 

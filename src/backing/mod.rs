@@ -118,8 +118,12 @@ pub(crate) struct Census {
 }
 
 impl Drop for Backing {
-    /// The owner has waited for all the work that may use this memory.
+    /// Waits for the whole device: the handles of the streams may be gone by now.
     fn drop(&mut self) {
+        if !self.units.is_empty() && !self.device.drain() {
+            // A leak is better than taking memory from under a kernel.
+            return;
+        }
         self.abandon(Span::EVERYTHING);
         for unit in self.units_in(Span::EVERYTHING).collect::<Vec<_>>() {
             self.release(unit);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Backing, Kind, Placement};
 use crate::config::{Backend, Config, FallbackReason};
-use crate::driver::{Device, Driver, Granularity, Outcome};
+use crate::driver::{Attribute, Device, Driver, Granularity, Outcome};
 use crate::error::{DriverError, Error, Result, code};
 use crate::units::{BLOCK_ALIGN, MAX_BYTES};
 
@@ -49,7 +49,7 @@ fn declared_obstacle(driver: &dyn Driver, ordinal: usize) -> Outcome<Option<Fall
     } else if let Some(name) = driver.missing_vmm_symbol() {
         Some(FallbackReason::MissingSymbol(name))
     } else {
-        (!driver.supports_vmm(ordinal)?).then_some(FallbackReason::DeviceUnsupported)
+        (!driver.has(ordinal, Attribute::Vmm)?).then_some(FallbackReason::DeviceUnsupported)
     })
 }
 

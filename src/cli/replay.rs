@@ -9,7 +9,7 @@ use super::{Failure, Operation, Progress, Status, Trace};
 use crate::allocator::{Allocator, Stream};
 use crate::block::Block;
 use crate::driver::sim::{SimConfig, SimDriver};
-use crate::driver::{Device, RawStream, last_chance};
+use crate::driver::{Device, RawStream, with_second_try};
 use crate::error::{Error, Result};
 use crate::stats::{ChunkCounts, Stats};
 
@@ -171,7 +171,7 @@ fn new_stream(allocator: &Allocator) -> Result<Stream> {
 
     impl Drop for Owned {
         fn drop(&mut self) {
-            last_chance(|| self.0.call(|driver| driver.destroy_stream(self.1)));
+            let _ = with_second_try(|| self.0.call(|driver| driver.destroy_stream(self.1)));
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Driver, Outcome, RawContext, RawEvent, RawStream};
-use crate::error::{Error, Result, code};
+use super::{Attribute, Driver, Outcome, RawContext, RawEvent, RawStream};
+use crate::error::{DriverError, Error, Result, code};
 use crate::units::MAX_BYTES;
 
 pub(crate) struct Device {
@@ -36,12 +36,23 @@ impl Device {
         self.driver.push_context(self.context)?;
         let outcome = calls(&*self.driver);
         // A failed pop must not hide the outcome, which may hold a new handle.
-        last_chance(|| self.driver.pop_context());
+        let _ = with_second_try(|| self.driver.pop_context());
         outcome
     }
 
     pub fn free_bytes(&self) -> Outcome<usize> {
         Ok(self.call(|driver| driver.memory_info())?.0.min(MAX_BYTES))
+    }
+
+    /// Waits for all the work in the context. Says whether none of it can still be running.
+    pub fn drain(&self) -> bool {
+        let outcome = with_second_try(|| self.call(|driver| driver.synchronize_context()));
+        outcome.err().is_none_or(DriverError::is_fatal)
+    }
+
+    /// Whether the device shares the host's memory.
+    pub fn is_integrated(&self) -> Outcome<bool> {
+        self.driver.has(self.ordinal, Attribute::Integrated)
     }
 
     pub fn owns(&self, context: RawContext) -> bool {
@@ -51,13 +62,15 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        last_chance(|| self.driver.release_primary_context(self.ordinal));
+        let _ = with_second_try(|| self.driver.release_primary_context(self.ordinal));
     }
 }
 
-/// For clean-up that has nobody to report to: a second try outlasts a passing fault.
-pub(crate) fn last_chance(mut call: impl FnMut() -> Outcome) {
-    let _ = call().or_else(|_| call());
+/// For a call whose failure nobody would hear of: a second try outlasts a passing fault.
+///
+/// A kernel's fault gets none. A call may report one and still have had its effect.
+pub(crate) fn with_second_try<T>(mut call: impl FnMut() -> Outcome<T>) -> Outcome<T> {
+    call().or_else(|error| if error.is_fatal() { Err(error) } else { call() })
 }
 
 /// An event that has been recorded once.
@@ -85,6 +98,6 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        last_chance(|| self.device.call(|driver| driver.destroy_event(self.raw)));
+        let _ = with_second_try(|| self.device.call(|driver| driver.destroy_event(self.raw)));
     }
 }

@@ -5,7 +5,7 @@ mod device;
 #[cfg(feature = "sim")]
 pub mod sim;
 
-pub(crate) use device::{Device, Event, last_chance};
+pub(crate) use device::{Device, Event, with_second_try};
 
 use crate::error::DriverError;
 use crate::units::{Address, Span};
@@ -42,6 +42,12 @@ pub(crate) enum Granularity {
     Recommended,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Attribute {
+    Vmm,
+    Integrated,
+}
+
 /// One method for each CUDA call that the crate makes, with no logic of its own.
 ///
 /// A handle passed in must have come from the same driver and must not have been destroyed. The
@@ -52,7 +58,7 @@ pub(crate) trait Driver: Send + Sync {
     /// A virtual memory function that the library lacks, if there is one.
     fn missing_vmm_symbol(&self) -> Option<&'static str>;
     fn device_count(&self) -> Outcome<usize>;
-    fn supports_vmm(&self, device: usize) -> Outcome<bool>;
+    fn has(&self, device: usize, attribute: Attribute) -> Outcome<bool>;
 
     fn retain_primary_context(&self, device: usize) -> Outcome<RawContext>;
     fn release_primary_context(&self, device: usize) -> Outcome;

@@ -66,12 +66,16 @@ impl Pools {
 
     /// The stretches that may hold a whole chunk, lowest first.
     fn free_stretches(&self, stream: StreamId, granule: usize) -> Vec<Stretch> {
-        // A chunk may straddle a cached and an idle block, so half of one is a lead.
-        let mut leads: Vec<_> = Pool::ALL
-            .into_iter()
-            .flat_map(|pool| [self.blocks.cached(pool, stream), self.blocks.idle(pool)])
-            .flat_map(|index| index.at_least(granule / 2))
-            .collect();
+        let mut leads = Vec::new();
+        for pool in Pool::ALL {
+            // Blocks that differ in their fences don't merge, so a chunk may be in many pieces. One
+            // of those is then a cached one.
+            let idle = self.blocks.idle(pool);
+            let is_mixed = !idle.is_empty() || self.streams.fence_count(stream) > 0;
+            let least_cached = if is_mixed { 0 } else { granule };
+            leads.extend(self.blocks.cached(pool, stream).at_least(least_cached));
+            leads.extend(idle.at_least(granule));
+        }
         leads.sort_unstable_by_key(|lead| lead.start);
 
         let map = self.blocks.map();

@@ -1,5 +1,6 @@
 //! How freed memory passes from one stream to all: cached, then behind a fence, then idle.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -105,12 +106,32 @@ impl Pools {
         Ok(is_idle)
     }
 
-    /// A fence that is worth waiting for: after it, one stream has nothing unfinished.
-    ///
-    /// The stream with the most to give comes first, and `last` comes last.
-    pub(super) fn next_fence(&mut self, last: Option<StreamId>) -> Option<Arc<Fence>> {
-        let unfinished = self.streams.ids().filter(|&stream| self.has_unfinished(stream));
-        let stream = unfinished.max_by_key(|&id| (Some(id) != last, self.cached_bytes(id)))?;
+    /// For each stream with unfinished frees or moves, a fence behind them all. The stream with the
+    /// most to give comes first.
+    pub fn all_fences(&mut self) -> Vec<Arc<Fence>> {
+        let streams = self.unfinished_streams();
+        streams.into_iter().filter_map(|stream| self.final_fence(stream)).collect()
+    }
+
+    /// The first of [`Self::all_fences`], but `own` comes last: it can use its cache as it is.
+    pub(super) fn next_fence(&mut self, own: StreamId) -> Option<Arc<Fence>> {
+        let stream = self.unfinished_streams().into_iter().min_by_key(|&stream| stream == own)?;
+        self.final_fence(stream)
+    }
+
+    /// No fewer than the streams that there may be to wait for.
+    pub fn stream_slots(&self) -> usize {
+        self.frees.len()
+    }
+
+    fn unfinished_streams(&self) -> Vec<StreamId> {
+        let mut streams: Vec<_> =
+            self.streams.ids().filter(|&id| self.has_unfinished(id)).collect();
+        streams.sort_by_cached_key(|&stream| Reverse(self.cached_bytes(stream)));
+        streams
+    }
+
+    fn final_fence(&mut self, stream: StreamId) -> Option<Arc<Fence>> {
         self.fence_frees(stream);
         self.streams.last_fence(stream)
     }

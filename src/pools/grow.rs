@@ -14,10 +14,8 @@ use crate::units::{BLOCK_ALIGN, Span};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Effort {
-    /// Keeps to what the driver says is free.
     Usual,
-    /// Asks for as little as will do, whatever the driver says is free: where the host shares the
-    /// memory, it may have more to give.
+    /// Searches everywhere, and asks for as little as will do.
     LastResort,
 }
 
@@ -38,10 +36,11 @@ impl Pools {
     ) -> Outcome<Option<Grant>> {
         let stream = request.stream;
         let stream_is_idle = self.pass_fences(stream)?;
-        let site = match Site::find(&self.blocks, request) {
-            None => self.reserve(request, granule)?,
-            found => found,
+        let found = match effort {
+            Effort::Usual => Site::find(&self.blocks, request),
+            Effort::LastResort => Site::find_anywhere(&self.blocks, request),
         };
+        let site = if found.is_some() { found } else { self.reserve(request, granule)? };
         let Some(site) = site else { return Ok(None) };
 
         self.backing.flush()?;
@@ -57,12 +56,10 @@ impl Pools {
     fn terms(&self, request: Request, effort: Effort, granule: usize) -> Outcome<Terms> {
         let ceiling = self.ceiling(effort)?;
         let live = self.allocated.current + request.len();
+        let chunk_len = self.policy.chunk_len(request.len(), live, ceiling);
         Ok(Terms {
             granule,
-            chunk_len: self
-                .policy
-                .chunk_len(request.len(), live, ceiling)
-                .next_multiple_of(granule),
+            chunk_len: chunk_len.next_multiple_of(granule),
             tolerance: policy::size_tolerance(request.pool()),
             budget: self.policy.budget(live).min(ceiling),
             ceiling,
@@ -73,12 +70,12 @@ impl Pools {
 
     /// The most that may be held now.
     fn ceiling(&self, effort: Effort) -> Outcome<usize> {
-        Ok(match effort {
-            Effort::Usual => {
-                self.capacity().min(self.physical() + self.backing.device.free_bytes()?)
-            }
-            Effort::LastResort => self.capacity(),
-        })
+        let device = &self.backing.device;
+        // Where the host shares the memory, the driver may have more to give than it calls free.
+        if effort == Effort::LastResort && device.is_integrated()? {
+            return Ok(self.capacity());
+        }
+        Ok(self.capacity().min(self.physical() + device.free_bytes()?))
     }
 
     /// Reserves more addresses, and gives the request's site in them.

@@ -59,9 +59,9 @@ pub(crate) struct Grant {
     pub address: Address,
 }
 
-/// The outcome of an operation that never waits itself.
-pub(crate) enum Progress<T> {
-    Done(T),
+/// The outcome of the slow path, which never waits itself.
+pub(crate) enum Progress {
+    Done(Grant),
     /// Try again when this fence has passed.
     Blocked(Arc<Fence>),
 }
@@ -151,12 +151,5 @@ impl Pools {
 
     fn physical(&self) -> usize {
         self.backing.tally.physical.current
-    }
-}
-
-impl Drop for Pools {
-    /// The backing unmaps everything next, and unmapping doesn't wait for queued work.
-    fn drop(&mut self) {
-        self.streams.finish();
     }
 }

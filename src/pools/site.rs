@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::Request;
-use super::blocks::{Blocks, State};
+use super::blocks::{Blocks, Pool, State};
 use crate::interval_map::IntervalId;
 use crate::units::{Address, Span};
 
@@ -27,13 +27,26 @@ impl Site {
         Some(Self::new(blocks, id, span))
     }
 
+    /// The best site around a few anchors in the request's own pool.
     pub fn find(blocks: &Blocks, request: Request) -> Option<Self> {
-        let (pool, stream) = (request.pool(), request.stream);
-        let anchors = [blocks.cached(pool, stream), blocks.idle(pool)]
+        Self::find_in(blocks, request, request.pool(), ANCHORS)
+    }
+
+    /// The best site around any free block of either pool.
+    pub fn find_anywhere(blocks: &Blocks, request: Request) -> Option<Self> {
+        let sites = Pool::ALL.map(|pool| Self::find_in(blocks, request, pool, usize::MAX));
+        let cost =
+            |site: &Self| (site.missing, blocks.map().value(site.near).pool != request.pool());
+        sites.into_iter().flatten().min_by_key(cost)
+    }
+
+    fn find_in(blocks: &Blocks, request: Request, pool: Pool, anchors: usize) -> Option<Self> {
+        let holes = blocks.holes(pool);
+        let hole = holes.best_fit(request.padded_len()).or_else(|| holes.at_least(0).next_back());
+        [blocks.cached(pool, request.stream), blocks.idle(pool)]
             .into_iter()
-            .flat_map(|index| index.at_least(0).rev().take(ANCHORS))
-            .chain(blocks.holes(pool).best_fit(request.padded_len()));
-        anchors
+            .flat_map(|index| index.at_least(0).rev().take(anchors))
+            .chain(hole)
             .flat_map(|anchor| Self::around(blocks, anchor.id, request))
             .min_by_key(|site| (site.missing, site.span.start))
     }

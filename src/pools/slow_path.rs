@@ -9,7 +9,7 @@ use crate::streams::StreamId;
 
 impl Pools {
     /// Serves a request that the fast path could not.
-    pub fn allocate_slowly(&mut self, request: Request) -> Result<Progress<Grant>> {
+    pub fn allocate_slowly(&mut self, request: Request) -> Result<Progress> {
         let Request { bytes, stream, .. } = request;
         if self.allocated.current + request.len() > self.capacity() {
             return Err(self.out_of_memory(bytes, stream));
@@ -24,7 +24,7 @@ impl Pools {
         }
 
         self.collect(stream)?;
-        if let Some(fence) = self.next_fence(Some(stream)) {
+        if let Some(fence) = self.next_fence(stream) {
             return Ok(Progress::Blocked(fence));
         }
 

@@ -1,23 +1,22 @@
 //! Giving memory back to the driver.
 
+use super::Pools;
 use super::blocks::{Edit, Pool, State};
-use super::{Pools, Progress};
 use crate::backing::Kind;
 use crate::driver::Outcome;
 use crate::size_index::Entry;
 use crate::units::Span;
 
 impl Pools {
-    /// Releases free units until at most `target` bytes are held, or none is left.
-    pub fn trim(&mut self, target: usize) -> Outcome<Progress<()>> {
-        self.backing.flush()?;
-        if self.physical() > target {
+    /// Releases what is idle now, until at most `target` bytes are held. Says how many went.
+    pub fn trim(&mut self, target: usize) -> Outcome<usize> {
+        let before = self.physical();
+        if before > target {
             self.collect_all(None)?;
         }
         self.release_idle(target)?;
         self.policy.start_afresh(self.allocated.current, self.physical());
-        let fence = if self.physical() > target { self.next_fence(None) } else { None };
-        Ok(fence.map_or(Progress::Done(()), Progress::Blocked))
+        Ok(before - self.physical())
     }
 
     /// Releases idle units down to `target`, and then the reservations that are empty.

@@ -1,6 +1,6 @@
 //! Driver calls that fail.
 
-use cuvmm::sim::{Calls, Fault};
+use cuvmm::sim::{Calls, Fault, SimDriver};
 use cuvmm::{Allocator, Backend, Error};
 
 use crate::moves::fragment;
@@ -102,5 +102,29 @@ fn each_call_can_fail_in_turn_once_or_for_good() {
                 survive(backend, Fault::new(lasting, code).after(spared));
             }
         }
+    }
+}
+
+#[test]
+fn one_failed_event_strands_nothing() {
+    let rig = Rig::on(Backend::Vmm);
+    let (gone, lane) = (rig.lane(), rig.lane());
+    let address = rig.cycle(GIB, &gone);
+    rig.sim.inject(Fault::new(Calls::EVENT, UNKNOWN).once());
+    drop(gone);
+    rig.sim.finish_all();
+    assert_eq!(rig.cycle(GIB, &lane), address);
+}
+
+#[test]
+fn a_drop_that_cannot_wait_keeps_the_memory_unless_the_work_is_dead() {
+    const ILLEGAL_ADDRESS: u32 = 700;
+    for (code, left) in [(UNKNOWN, GIB), (ILLEGAL_ADDRESS, 0)] {
+        let sim = SimDriver::default();
+        let allocator = Allocator::builder().simulated(&sim).build().unwrap();
+        let _block = allocator.allocate(GIB, &allocator.default_stream()).unwrap();
+        sim.inject(Fault::new(Calls::SYNCHRONIZE, code));
+        drop(allocator);
+        assert_eq!(sim.ledger().physical.current, left);
     }
 }

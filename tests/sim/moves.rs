@@ -165,3 +165,17 @@ fn the_chunk_size_can_be_set() {
         assert_eq!((rig.stats().chunks.created, rig.held()), (chunks, 120 * MIB));
     }
 }
+
+#[test]
+fn a_chunk_in_many_cached_and_idle_pieces_can_move() {
+    let rig = Rig::with(Allocator::builder().slack(Slack::Fraction(0.0)));
+    let (a, b) = (rig.lane(), rig.lane());
+    let (even, odd): (Vec<_>, Vec<_>) =
+        (0..256).map(|_| (rig.take(256 * KIB, &a), rig.take(256 * KIB, &a))).unzip();
+    even.into_iter().for_each(|block| rig.give(block, &a));
+    a.queue.finish();
+    let _makes_them_idle = rig.take(8 * MIB, &b);
+    odd.into_iter().for_each(|block| rig.give(block, &a));
+    rig.cycle(128 * MIB, &a);
+    assert_eq!(rig.peak(), 136 * MIB);
+}

@@ -127,3 +127,45 @@ fn a_driver_that_runs_out_early_is_given_the_cache_back() {
         assert_eq!(rig.held(), 256 * MIB);
     }
 }
+
+#[test]
+fn a_request_that_cannot_fit_takes_nothing_from_others_on_the_way() {
+    let rig = device_of(8 * GIB, Backend::Vmm);
+    let neighbour = Allocator::builder().simulated(&rig.sim).build().unwrap();
+    let _theirs = neighbour.allocate(4 * GIB, &neighbour.default_stream()).unwrap();
+    rig.refused(5 * GIB, &rig.lane());
+    assert_eq!(rig.peak(), 4 * GIB);
+}
+
+#[test]
+fn an_integrated_device_is_asked_for_more_than_it_calls_free() {
+    for backend in BACKENDS {
+        let device = SimConfig::default().device_bytes(GIB).integrated(true);
+        let rig = Rig::new(device, Allocator::builder().backend(backend));
+        assert_eq!(rig.take(GIB, &rig.lane()).len(), GIB);
+    }
+}
+
+#[test]
+fn the_last_resort_finds_a_site_beside_any_free_block() {
+    const GAPS: usize = 40;
+    let rig = Rig::with(Allocator::builder().limit((GAPS * 4 + 14) * MIB));
+    let lane = rig.lane();
+    let (first, _wall) = (rig.take(4 * MIB, &lane), rig.take(2 * MIB, &lane));
+    let gaps = [0; GAPS].map(|_| (rig.take(1792 * KIB, &lane), rig.take(2304 * KIB, &lane)).0);
+    let last = rig.take(2560 * KIB, &lane);
+    rig.give(first, &lane);
+    lane.queue.finish();
+    let _leaves_a_hole = rig.take(6 * MIB, &lane);
+    gaps.into_iter().for_each(|gap| rig.give(gap, &lane));
+    // One granule is left, and only the smallest free block of all is next to a hole.
+    assert!(rig.take(3584 * KIB, &lane).address() > last.address());
+}
+
+#[test]
+fn the_last_resort_extends_the_other_pool() {
+    let rig = Rig::with(Allocator::builder().limit(4 * MIB));
+    let lane = rig.lane();
+    let small = rig.take(512, &lane);
+    assert_eq!(rig.take(3 * MIB, &lane).address(), small.address() + 512);
+}

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use cuvmm::sim::{SimConfig, SimDriver};
+use cuvmm::sim::{Calls, Fault, SimConfig, SimDriver};
 use cuvmm::{Allocator, Backend, Block, Error, Stream};
 
 use crate::rig::*;
@@ -128,20 +128,46 @@ fn streams_from_elsewhere_are_refused() {
 
 #[test]
 fn a_thread_that_waits_for_the_gpu_holds_up_no_other() {
-    let rig = Rig::with(Allocator::builder().limit(GIB));
-    let [stalled, waiting, working] = [0; 3].map(|_| rig.lane());
-    rig.cycle(512, &working);
-    rig.cycle(900 * MIB, &stalled);
-    stalled.queue.pause();
-    thread::scope(|scope| {
-        let waiter = scope.spawn(|| rig.take(900 * MIB, &waiting));
-        while rig.sim.ledger().waits == 0 && !waiter.is_finished() {
-            thread::yield_now();
-        }
-        rig.cycle(512, &working);
-        assert!(!waiter.is_finished());
-        stalled.queue.resume();
-    });
+    const STREAMS: usize = 100;
+    for is_trim in [false, true] {
+        let rig = Rig::with(Allocator::builder().limit(STREAMS * 16 * MIB + 2 * MIB));
+        let [waiting, working] = [0; 2].map(|_| rig.lane());
+        let _keeps_its_chunk = rig.take(512, &working);
+        let busy = [0; STREAMS].map(|_| rig.lane());
+        let blocks = busy.each_ref().map(|lane| rig.take(16 * MIB, lane));
+        blocks.into_iter().zip(&busy).for_each(|(block, lane)| rig.give(block, lane));
+        let stalled = &busy[STREAMS - 1].queue;
+        stalled.pause();
+        thread::scope(|scope| {
+            let waiter = scope.spawn(|| match is_trim {
+                true => rig.trim().unwrap(),
+                false => rig.take(STREAMS * 16 * MIB, &waiting).len(),
+            });
+            while rig.sim.ledger().waits < STREAMS as u64 && !waiter.is_finished() {
+                thread::yield_now();
+            }
+            rig.cycle(512, &working);
+            assert!(!waiter.is_finished());
+            stalled.resume();
+            assert_eq!(waiter.join().unwrap(), STREAMS * 16 * MIB);
+        });
+    }
+}
+
+#[test]
+fn dropping_the_allocator_names_no_stream_to_the_driver() {
+    // A raw stream may be destroyed while another thread is still dropping the allocator.
+    let sim = SimDriver::default();
+    let allocator = Allocator::builder().simulated(&sim).build().unwrap();
+    let queue = sim.stream(0).unwrap();
+    let block = allocator.allocate(MIB, &allocator.stream(&queue).unwrap()).unwrap();
+    queue.write(block.address(), MIB, 1);
+    sim.inject(Fault::new(Calls::EVENT | Calls::QUERY | Calls::STREAM, UNKNOWN).once());
+    drop(allocator);
+    assert!(sim.ledger().is_empty() && sim.violations().is_empty());
+
+    let next = Allocator::builder().simulated(&sim).build().unwrap();
+    assert!(matches!(next.stream(&queue), Err(Error::Driver(_))), "the fault had been used up");
 }
 
 #[test]

@@ -14,7 +14,7 @@ use std::{mem, ptr};
 use cudarc::driver::sys;
 
 use self::symbols::{LIBRARY_NAMES, Symbols};
-use super::{Driver, Granularity, Outcome, RawChunk, RawContext, RawEvent, RawStream};
+use super::{Attribute, Driver, Granularity, Outcome, RawChunk, RawContext, RawEvent, RawStream};
 use crate::error::{Result, code};
 use crate::units::{Address, Span};
 
@@ -91,11 +91,15 @@ impl Driver for Cuda {
         unsafe { self.0.cuDeviceGetCount(&mut count) }.map(|()| count.max(0) as usize)
     }
 
-    fn supports_vmm(&self, device: usize) -> Outcome<bool> {
-        use sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED as VMM;
+    fn has(&self, device: usize, attribute: Attribute) -> Outcome<bool> {
+        use sys::CUdevice_attribute as Names;
+        let name = match attribute {
+            Attribute::Vmm => Names::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
+            Attribute::Integrated => Names::CU_DEVICE_ATTRIBUTE_INTEGRATED,
+        };
         let (device, mut value) = (self.device(device)?, 0);
         // SAFETY: writes to a local.
-        unsafe { self.0.cuDeviceGetAttribute(&mut value, VMM as _, device) }.map(|()| value != 0)
+        unsafe { self.0.cuDeviceGetAttribute(&mut value, name as _, device) }.map(|()| value != 0)
     }
 
     fn retain_primary_context(&self, device: usize) -> Outcome<RawContext> {

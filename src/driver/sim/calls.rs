@@ -5,7 +5,9 @@ use std::thread;
 
 use super::queues::Position;
 use super::{Answer, Calls, Refusal, SimDriver, State, require};
-use crate::driver::{Driver, Granularity, Outcome, RawChunk, RawContext, RawEvent, RawStream};
+use crate::driver::{
+    Attribute, Driver, Granularity, Outcome, RawChunk, RawContext, RawEvent, RawStream,
+};
 use crate::error::DriverError;
 use crate::error::code::{INVALID_CONTEXT, INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED};
 use crate::units::{Address, Span};
@@ -88,8 +90,11 @@ impl Driver for SimDriver {
         self.call(Calls::DEVICE_INFO, "cuDeviceGetCount", |_| Ok(self.0.config.devices))
     }
 
-    fn supports_vmm(&self, _device: usize) -> Outcome<bool> {
-        self.call(Calls::DEVICE_INFO, "cuDeviceGetAttribute", |_| Ok(self.0.config.vmm_attribute))
+    fn has(&self, _device: usize, attribute: Attribute) -> Outcome<bool> {
+        self.call(Calls::DEVICE_INFO, "cuDeviceGetAttribute", |_| match attribute {
+            Attribute::Vmm => Ok(self.0.config.vmm_attribute),
+            Attribute::Integrated => Ok(self.0.config.integrated),
+        })
     }
 
     fn retain_primary_context(&self, device: usize) -> Outcome<RawContext> {
@@ -135,7 +140,9 @@ impl Driver for SimDriver {
 
     fn memory_info(&self) -> Outcome<(usize, usize)> {
         self.call_in_context(Calls::MEMORY_INFO, "cuMemGetInfo", |state, device| {
-            Ok((state.memory.free_bytes(&self.0.config, device), self.0.config.device_bytes))
+            let config = &self.0.config;
+            let free = state.memory.free_bytes(config, device);
+            Ok((if config.integrated { free / 2 } else { free }, config.device_bytes))
         })
     }
 

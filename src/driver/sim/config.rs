@@ -15,6 +15,7 @@ pub struct SimConfig {
     pub(super) driver_version: u32,
     pub(super) vmm_symbols: bool,
     pub(super) vmm_attribute: bool,
+    pub(super) integrated: bool,
     pub(super) max_reservation: usize,
 }
 
@@ -28,6 +29,7 @@ impl Default for SimConfig {
             driver_version: 13000,
             vmm_symbols: true,
             vmm_attribute: true,
+            integrated: false,
             max_reservation: MAX_BYTES,
         }
     }
@@ -63,6 +65,12 @@ impl SimConfig {
     /// Whether the devices support virtual memory management.
     pub fn vmm_attribute(self, vmm_attribute: bool) -> Self {
         Self { vmm_attribute, ..self }
+    }
+
+    /// Whether the devices share the host's memory. `cuMemGetInfo` then reports only half of what
+    /// can be had, as a real one leaves out what the host would give up.
+    pub fn integrated(self, integrated: bool) -> Self {
+        Self { integrated, ..self }
     }
 
     /// The largest address range that one call can reserve.
