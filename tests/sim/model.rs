@@ -114,6 +114,7 @@ struct Model {
     peak_requested: usize,
     peak_allocated: usize,
     is_faulty: bool,
+    was_faulty: bool,
     rig: Rig,
 }
 
@@ -137,6 +138,7 @@ impl Model {
             peak_requested: 0,
             peak_allocated: 0,
             is_faulty: false,
+            was_faulty: false,
             rig,
         }
     }
@@ -168,7 +170,7 @@ impl Model {
                 // Two faults at once could fail a clean-up and its second try.
                 self.rig.sim.clear_faults();
                 self.rig.sim.inject(fault);
-                self.is_faulty = true;
+                (self.is_faulty, self.was_faulty) = (true, true);
             }
             Step::Heal => {
                 self.rig.sim.clear_faults();
@@ -179,7 +181,10 @@ impl Model {
 
     fn allocate(&mut self, lane: Lane, bytes: usize, align: usize) -> bool {
         let waits = self.rig.sim.ledger().waits;
-        let is_roomy = self.rig.held() + 200 * MIB < self.capacity() && !self.is_faulty;
+        // A `cuMemFree` that failed is made again before growing, and it waits for the device.
+        let may_owe_a_free = self.was_faulty && self.machine.backend == Backend::Fallback;
+        let is_roomy =
+            self.rig.held() + 200 * MIB < self.capacity() && !self.is_faulty && !may_owe_a_free;
         let block = match self.rig.allocate_aligned(bytes, align, &lane.stream) {
             Ok(block) => block,
             Err(Error::OutOfMemory(_) | Error::Driver(_)) if self.is_faulty => return false,

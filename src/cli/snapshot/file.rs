@@ -1,4 +1,4 @@
-//! Opening a file as a pickle's bytes, whatever its name says.
+//! Reading a file as a pickle's bytes, whatever its name says.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -14,20 +14,19 @@ use crate::units::Readable;
 const MAX_PICKLE_BYTES: usize = 2 << 30;
 /// A download may gzip a file that already is.
 const MAX_GZIP_LAYERS: usize = 3;
-const BUFFER_BYTES: usize = 1 << 16;
+/// Progress is shown between pieces of this size.
+const PIECE_BYTES: u64 = 1 << 20;
 
-pub(super) fn open(path: &Path) -> Result<BufReader<impl Read>, Problem> {
+/// All of it is unpacked first, so that a file that is damaged or too large is refused early.
+pub(super) fn read(path: &Path, progress: &mut Progress) -> Result<Vec<u8>, Problem> {
     let file = File::open(path).map_err(|error| format!("can't be opened: {error}"))?;
     if file.metadata().is_ok_and(|metadata| metadata.len() > MAX_PICKLE_BYTES as u64) {
         return Err(too_large());
     }
-    let mut bytes: Box<dyn BufRead> = Box::new(BufReader::with_capacity(BUFFER_BYTES, file));
+    let mut bytes: Box<dyn BufRead> = Box::new(BufReader::new(file));
     for _ in 0..=MAX_GZIP_LAYERS {
         match bytes.fill_buf().map_err(describe)? {
-            [0x80, ..] => {
-                let metered = Metered { bytes, count: 0, progress: Progress::start() };
-                return Ok(BufReader::with_capacity(BUFFER_BYTES, metered));
-            }
+            [0x80, ..] => return read_to_limit(bytes, progress),
             [0x1f, 0x8b, ..] => bytes = Box::new(BufReader::new(MultiGzDecoder::new(bytes))),
             start => return Err(recognise(start).into()),
         }
@@ -35,10 +34,22 @@ pub(super) fn open(path: &Path) -> Result<BufReader<impl Read>, Problem> {
     Err(format!("is gzipped more than {MAX_GZIP_LAYERS} times over"))
 }
 
-pub(super) fn describe(error: io::Error) -> Problem {
+fn read_to_limit(mut input: impl Read, progress: &mut Progress) -> Result<Vec<u8>, Problem> {
+    let mut bytes = Vec::new();
+    while input.by_ref().take(PIECE_BYTES).read_to_end(&mut bytes).map_err(describe)? > 0 {
+        if bytes.len() > MAX_PICKLE_BYTES {
+            return Err(too_large());
+        }
+        progress.update(|| format!("read {} of the snapshot", Readable(bytes.len())));
+    }
+    Ok(bytes)
+}
+
+fn describe(error: io::Error) -> Problem {
     match error.kind() {
-        io::ErrorKind::UnexpectedEof => "is cut short: it ends in the middle of the pickle".into(),
-        io::ErrorKind::FileTooLarge => too_large(),
+        io::ErrorKind::UnexpectedEof => {
+            "is cut short: it ends in the middle of its gzip data".into()
+        }
         io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData => {
             format!("is damaged, and can't be unpacked: {error}")
         }
@@ -69,24 +80,5 @@ fn recognise(start: &[u8]) -> &'static str {
             "is a Git LFS pointer: fetch the file itself with `git lfs pull`"
         }
         _ => "is not a pickle of protocol 2 to 5, nor a gzipped one",
-    }
-}
-
-/// Applies the size limit, and shows progress.
-struct Metered {
-    bytes: Box<dyn BufRead>,
-    count: usize,
-    progress: Progress,
-}
-
-impl Read for Metered {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = self.bytes.read(buffer)?;
-        self.count += len;
-        if self.count > MAX_PICKLE_BYTES {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        self.progress.update(|| format!("read {} of the snapshot", Readable(self.count)));
-        Ok(len)
     }
 }

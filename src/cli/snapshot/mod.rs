@@ -7,6 +7,8 @@ mod records;
 
 use std::path::Path;
 
+use super::Progress;
+
 /// What is wrong with a file, in words for its owner.
 type Problem = String;
 
@@ -38,7 +40,8 @@ pub struct Trace {
 impl Trace {
     /// Reads the history of `device`, or of the first device that has one.
     pub fn read(path: &Path, device: Option<usize>) -> Result<Self, Problem> {
-        let pickle = pickle::Pickle::read(&mut file::open(path)?)?;
+        let progress = &mut Progress::start();
+        let pickle = pickle::Pickle::parse(&file::read(path, progress)?, progress)?;
         history::to_trace(&records::Records::extract(&pickle, device)?)
     }
 }

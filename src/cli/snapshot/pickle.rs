@@ -5,11 +5,10 @@
 //! costs nothing, and neither nesting nor a cycle can overflow the stack. The opcodes that name or
 //! call code are refused.
 
-use std::io::{self, BufRead, Read};
 use std::ops::Range;
 
 use super::Problem;
-use super::file::describe;
+use crate::cli::Progress;
 use crate::units::Readable;
 
 /// Of host memory for the values. A real snapshot takes under three times its size.
@@ -18,6 +17,9 @@ const MAX_MEMORY: usize = 4 << 30;
 const MAX_STACK: usize = 1 << 20;
 /// No key or name that a replay looks at is longer. Longer text is skipped.
 const MAX_TEXT: u64 = 64;
+
+/// Progress is shown between batches of this many opcodes.
+const BATCH: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Value {
@@ -42,20 +44,23 @@ pub(super) struct Pickle {
 }
 
 impl Pickle {
-    pub fn read(input: &mut impl BufRead) -> Result<Self, Problem> {
+    pub fn parse(input: &[u8], progress: &mut Progress) -> Result<Self, Problem> {
         let (numbers, texts, text_bytes, containers) = Default::default();
         let pickle = Self { root: Value::Other, numbers, texts, text_bytes, containers };
         let (stack, marks, memo) = Default::default();
         let mut machine = Machine { input, pickle, stack, marks, memo, memory: 0 };
-        while machine.step()? {}
-        let pickle = Self { root: machine.pop()?, ..machine.pickle };
-        // Reading on to the end is also what makes gzip compare its checksum.
-        for byte in input.bytes() {
-            if !matches!(byte.map_err(describe)?, 0 | b'\n' | b'\r' | b' ') {
-                return Err("has more data after its pickle; it must hold one snapshot".into());
+        let mut opcodes = 0usize;
+        while machine.step()? {
+            opcodes += 1;
+            if opcodes.is_multiple_of(BATCH) {
+                let left = Readable(machine.input.len());
+                progress.update(|| format!("{left} of the snapshot left to parse"));
             }
         }
-        Ok(pickle)
+        if !machine.input.iter().all(|&byte| byte == 0 || byte.is_ascii_whitespace()) {
+            return Err("has more data after its pickle; it must hold one snapshot".into());
+        }
+        Ok(Self { root: machine.pop()?, ..machine.pickle })
     }
 
     /// A whole number from 0 to 2^64 - 1.
@@ -84,8 +89,9 @@ impl Pickle {
     }
 }
 
-struct Machine<'a, R> {
-    input: &'a mut R,
+struct Machine<'a> {
+    /// What has not been read yet.
+    input: &'a [u8],
     pickle: Pickle,
     stack: Vec<Value>,
     marks: Vec<usize>,
@@ -94,7 +100,7 @@ struct Machine<'a, R> {
     memory: usize,
 }
 
-impl<R: BufRead> Machine<'_, R> {
+impl<'a> Machine<'a> {
     /// Runs one opcode, named as in Python's `pickletools`. Says whether there are more.
     fn step(&mut self) -> Result<bool, Problem> {
         match self.unsigned::<1>()? as u8 {
@@ -155,9 +161,14 @@ impl<R: BufRead> Machine<'_, R> {
         action(self, operand)
     }
 
+    fn take(&mut self, len: u64) -> Result<&'a [u8], Problem> {
+        let taken = self.input.split_off(..len as usize);
+        taken.ok_or_else(|| "is cut short: it ends in the middle of the pickle".into())
+    }
+
     fn unsigned<const N: usize>(&mut self) -> Result<u64, Problem> {
         let mut bytes = [0; 8];
-        self.input.read_exact(&mut bytes[..N]).map_err(describe)?;
+        bytes[..N].copy_from_slice(self.take(N as u64)?);
         Ok(u64::from_le_bytes(bytes))
     }
 
@@ -165,7 +176,7 @@ impl<R: BufRead> Machine<'_, R> {
     fn signed(&mut self, len: u64) -> Result<(), Problem> {
         let mut bytes = [0; 16];
         let Some(used) = bytes.get_mut(..len as usize) else { return self.skip(len) };
-        self.input.read_exact(used).map_err(describe)?;
+        used.copy_from_slice(self.take(len)?);
         let is_negative = used.last().is_some_and(|top| top & 0x80 != 0);
         match u64::try_from(u128::from_le_bytes(bytes)) {
             Ok(number) if !is_negative => self.push_number(number),
@@ -188,10 +199,10 @@ impl<R: BufRead> Machine<'_, R> {
             return self.skip(len);
         }
         self.spend(size_of::<Range<u32>>() + len as usize)?;
+        let text = self.take(len)?;
         let Pickle { texts, text_bytes, .. } = &mut self.pickle;
         let start = text_bytes.len();
-        text_bytes.resize(start + len as usize, 0);
-        self.input.read_exact(&mut text_bytes[start..]).map_err(describe)?;
+        text_bytes.extend_from_slice(text);
         self.stack.push(Value::Text(texts.len() as u32));
         texts.push(start as u32..text_bytes.len() as u32);
         Ok(())
@@ -199,9 +210,7 @@ impl<R: BufRead> Machine<'_, R> {
 
     /// Passes over a value of `len` bytes.
     fn skip(&mut self, len: u64) -> Result<(), Problem> {
-        if io::copy(&mut self.input.by_ref().take(len), &mut io::sink()).map_err(describe)? < len {
-            return Err(describe(io::ErrorKind::UnexpectedEof.into()));
-        }
+        self.take(len)?;
         self.stack.push(Value::Other);
         Ok(())
     }
