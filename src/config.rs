@@ -56,7 +56,7 @@ impl fmt::Display for FallbackReason {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Slack {
-    /// Up to this share of the peak of live bytes, from 0 to 1, plus 32 MiB. It is spent only as
+    /// Up to this share of the peak of live bytes, from 0 to 1, plus 48 MiB. It is spent only as
     /// moves add up. At 0 there is no slack: the peak rises only when nothing can be moved.
     Fraction(f64),
     /// Any amount: chunks never move. Idle ones are still released when memory runs out.

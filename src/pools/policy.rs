@@ -20,10 +20,10 @@ const CHUNKS_IN_HUGE_REQUEST: usize = 64;
 const CHUNKS_IN_ROOM: usize = 4096;
 
 /// Added to any slack but none, so that a small job can settle too.
-const FIXED_SLACK: usize = 32 * MIB;
+const FIXED_SLACK: usize = 48 * MIB;
 /// Moving this many bytes earns one byte of slack. Slack that is spent on the first few moves is
 /// not there for the ones that turn out to repeat.
-const RENT_PER_BYTE: usize = 16;
+const RENT_PER_BYTE: usize = 4;
 
 pub(super) struct Policy {
     pub limit: Option<usize>,

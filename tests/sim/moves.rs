@@ -70,7 +70,7 @@ fn a_phase_of_small_blocks_and_one_of_large_blocks_share_their_memory() {
                     lane.queue.finish();
                 }
             }
-            assert!(rig.peak() <= GIB + GIB / 100 + 32 * MIB, "{sizes:?}: {}", rig.peak());
+            assert!(rig.peak() <= GIB + GIB / 100 + 48 * MIB, "{sizes:?}: {}", rig.peak());
             assert_eq!(rig.sim.ledger().waits, 0);
         }
     }
