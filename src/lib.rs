@@ -43,3 +43,7 @@ pub use config::{Backend, FallbackReason, Slack};
 pub use driver::sim;
 pub use error::{DriverError, Error, OutOfMemory, Result};
 pub use stats::{ChunkCounts, Gauge, Stats};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

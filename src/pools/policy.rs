@@ -1,6 +1,6 @@
 //! The trade-offs: how large chunks are, and when to create one rather than move one.
 //!
-//! The waste that no move can mend is the free part of the chunks at the edges of live blocks. Real
+//! The waste that no move can mend is the free part of the chunks at the edges of live blocks. Most
 //! jobs have some 10 to 25 such edges at their peak, so waste goes with the size of a chunk. The
 //! driver charges by the chunk, so time goes with its inverse.
 

@@ -1,4 +1,4 @@
-//! The allocator on a real GPU with 8 GiB free and no other user:
+//! The allocator on a real GPU with 16 GiB or more and no other user:
 //! `cargo test --release --test gpu -- --ignored`.
 
 mod card;
