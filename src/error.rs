@@ -50,6 +50,27 @@ pub enum Error {
     /// The allocator can't order memory on this stream. The text says why.
     #[error("the stream can't be used: {0}")]
     InvalidStream(&'static str),
+    /// A capture, or the lack of one, stands in the way. The text says how.
+    #[error("graph capture: {0}")]
+    Capture(&'static str),
+    /// A range does not lie within a buffer.
+    #[error("the range {start}..{end} is not within a buffer of {len} elements")]
+    OutOfRange {
+        /// The first element that was asked for.
+        start: usize,
+        /// The one after the last.
+        end: usize,
+        /// The buffer's length.
+        len: usize,
+    },
+    /// A cuBLAS call failed.
+    #[error("{call} failed with cuBLAS status {status}")]
+    Cublas {
+        /// The function's name.
+        call: &'static str,
+        /// The `cublasStatus_t`, as a number.
+        status: u32,
+    },
     /// The block came from another allocator. It is handed back, still live.
     #[error("the block at {:#x} belongs to another allocator", .0.address())]
     ForeignBlock(Block),
@@ -65,9 +86,17 @@ impl Error {
     pub(crate) fn foreign_stream() -> Self {
         Self::InvalidStream("it is not in the primary context of the allocator's device")
     }
+
+    pub(crate) fn unknown_capture() -> Self {
+        Self::Capture(
+            "the stream is in a capture that this allocator did not begin, so the graph could not \
+             keep the memory: use `Allocator::capture`",
+        )
+    }
 }
 
-/// Where the memory was when a request failed, in bytes: `held = live + cached + pending`.
+/// Where the memory was when a request failed, in bytes:
+/// `held = live + cached + pending + in_graphs`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub struct OutOfMemory {
@@ -79,8 +108,10 @@ pub struct OutOfMemory {
     pub live: usize,
     /// Held and free, and not waiting for another stream.
     pub cached: usize,
-    /// Freed on other streams, whose work may still use it.
+    /// Freed, while a graph or the work of other streams may still use it.
     pub pending: usize,
+    /// Free in the pools of graphs, whose launches use it.
+    pub in_graphs: usize,
     /// All the physical memory that the allocator holds.
     pub held: usize,
     /// The allocator's limit, if it has one.
@@ -96,13 +127,14 @@ impl fmt::Display for OutOfMemory {
         };
         write!(
             f,
-            "out of memory on device {}: asked for {}; live {}, cached {}, pending {}, held {}; \
-             limit {}; free on the device {}",
+            "out of memory on device {}: asked for {}; live {}, cached {}, pending {}, \
+             in graphs {}, held {}; limit {}; free on the device {}",
             self.device,
             Readable(self.requested),
             Readable(self.live),
             Readable(self.cached),
             Readable(self.pending),
+            Readable(self.in_graphs),
             Readable(self.held),
             or(self.limit, "none"),
             or(self.device_free, "unknown"),
@@ -140,6 +172,10 @@ pub(crate) mod code {
     pub const NOT_FOUND: u32 = 500;
     pub const NOT_READY: u32 = 600;
     pub const NOT_SUPPORTED: u32 = 801;
+    pub const CAPTURE_UNSUPPORTED: u32 = 900;
+    pub const CAPTURE_INVALIDATED: u32 = 901;
+    pub const CAPTURE_UNJOINED: u32 = 904;
+    pub const CAPTURE_IMPLICIT: u32 = 906;
 }
 
 fn meaning(code: u32) -> &'static str {
@@ -156,6 +192,10 @@ fn meaning(code: u32) -> &'static str {
         719 => " (an earlier kernel failed)",
         code::NOT_SUPPORTED => " (not supported)",
         803 => " (the driver's library and kernel module don't match)",
+        code::CAPTURE_UNSUPPORTED => " (not allowed during a capture)",
+        code::CAPTURE_INVALIDATED => " (an earlier call broke the capture)",
+        code::CAPTURE_UNJOINED => " (a stream was forked into the capture and not joined)",
+        code::CAPTURE_IMPLICIT => " (a blocking stream is being captured)",
         _ => "",
     }
 }

@@ -7,7 +7,7 @@
 use crate::units::{Address, Span};
 
 /// Names an interval until it is removed or merged into the one below it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct IntervalId(pub u32);
 
 /// Stands for no neighbour. It keeps a link at four bytes.

@@ -4,7 +4,9 @@
 //! the wrong place, it moves the chunks instead of creating more, with no copy and without touching
 //! a live pointer. Where the driver has no virtual memory management, it falls back to `cuMemAlloc`.
 //!
-//! Start at [`Allocator`]. The feature `sim` adds a simulated driver for tests that have no GPU.
+//! Start at [`Allocator`], and at [`StreamAllocator`] for typed buffers that work with cudarc. The
+//! feature `cublas` adds a wrapper for cudarc's `CudaBlas`, and `sim` a simulated driver for tests
+//! that have no GPU.
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("cuvmm needs a 64-bit target");
@@ -36,6 +38,9 @@ mod adapters;
 #[doc(hidden)]
 pub mod cli;
 
+#[cfg(feature = "cublas")]
+pub use adapters::Blas;
+pub use adapters::{Buffer, Graph, StreamAllocator, View, ViewMut, Workspace};
 pub use allocator::{Allocator, Builder, Stream, StreamSource};
 pub use block::Block;
 pub use config::{Backend, FallbackReason, Slack};

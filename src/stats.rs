@@ -10,6 +10,10 @@ pub struct Stats {
     pub allocated: Gauge,
     /// Bytes of device memory held, live or not.
     pub physical: Gauge,
+    /// The part of `physical` that is in the private pools of graphs.
+    pub graph_pools: Gauge,
+    /// The part of `requested` that is in cuBLAS workspaces.
+    pub workspaces: Gauge,
     /// What the driver has been asked to do.
     pub chunks: ChunkCounts,
 }

@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUstream;
 
 use crate::allocator::{Allocator, Register, Stream, StreamSource};
 use crate::driver::{RawContext, RawStream};
-use crate::error::{Error, Result};
+use crate::error::{DriverError, Error, Result};
 
 impl StreamSource for Arc<CudaStream> {}
 
@@ -17,7 +17,7 @@ impl Register for Arc<CudaStream> {
         if !allocator.open_device().owns(RawContext(self.context().cu_ctx() as usize)) {
             return Err(Error::foreign_stream());
         }
-        allocator.register(RawStream(self.cu_stream() as usize), Some(Box::new(self.clone())))
+        allocator.register(RawStream(self.cu_stream() as usize), Some(self.clone()))
     }
 }
 
@@ -29,10 +29,17 @@ impl Allocator {
     ///
     /// # Safety
     ///
-    /// `stream` must be a live stream. It must not be destroyed before the result and its clones
-    /// have been dropped, and either their blocks have been freed or the allocator has been dropped.
-    /// Until then the allocator may pass the handle to the driver, from any thread.
+    /// `stream` must be a live stream. Until the result and its clones have been dropped, the
+    /// allocator may pass the handle to the driver, from any thread. So it may while the stream has
+    /// live blocks or is in a [capture](Self::capture), and must not be destroyed before then.
+    /// Dropping the last clone also ends what [`record_stream`](Self::record_stream) and a
+    /// [workspace](Self::cublas_workspace) promise for work that is queued later.
     pub unsafe fn raw_stream(&self, stream: CUstream) -> Result<Stream> {
         self.register(RawStream(stream as usize), None)
     }
+}
+
+/// Names the call behind one of cudarc's errors.
+pub(super) fn failure(call: &'static str) -> impl Fn(cudarc::driver::DriverError) -> DriverError {
+    move |error| DriverError { call, code: error.0 as u32 }
 }

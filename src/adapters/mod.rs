@@ -1,5 +1,16 @@
 //! What connects the allocator to the types of others.
 
 mod cudarc;
+mod graph;
 #[cfg(feature = "sim")]
 mod sim;
+
+mod buffers;
+
+mod cublas;
+
+pub use self::buffers::{Buffer, StreamAllocator, View, ViewMut};
+#[cfg(feature = "cublas")]
+pub use self::cublas::Blas;
+pub use self::cublas::Workspace;
+pub use self::graph::Graph;

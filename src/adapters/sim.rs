@@ -9,6 +9,6 @@ impl StreamSource for SimStream {}
 impl Register for SimStream {
     fn register(&self, allocator: &Allocator) -> Result<Stream> {
         let raw = allocator.simulator().and_then(|sim| self.raw_on(sim, allocator.device()));
-        allocator.register(raw.ok_or_else(Error::foreign_stream)?, Some(Box::new(self.clone())))
+        allocator.register(raw.ok_or_else(Error::foreign_stream)?, Some(self.owner()))
     }
 }

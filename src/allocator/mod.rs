@@ -4,8 +4,8 @@ mod builder;
 mod stream;
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 pub use self::builder::Builder;
 pub(crate) use self::stream::sealed::Register;
@@ -16,19 +16,21 @@ use crate::config::{Backend, Config, FallbackReason};
 use crate::driver::Device;
 use crate::error::{Error, Result};
 use crate::interval_map::IntervalId;
-use crate::pools::{Grant, Pools, Progress, Request};
+use crate::pools::{Grant, PoolId, Pools, Progress, Request};
 use crate::stats::Stats;
 use crate::units::{Address, BLOCK_ALIGN};
 
-/// A request that is short of memory waits this many times for each stream with the lock released.
+/// A request that is short of memory waits this many times for each fence with the lock released.
 /// After that it keeps the lock, so that other threads can't starve it by taking what it waits for.
 const UNLOCKED_ROUNDS: usize = 16;
 
 /// Allocates one device's memory, in the order of the streams that use it.
 ///
 /// Clones share the allocator. Any thread can use it, with or without a current context, and keeps
-/// the context that it had. Dropping the last clone waits for the work in the context and gives
-/// all the memory back, that of live blocks too.
+/// the context that it had. It lives as long as its clones, streams, buffers and graphs. Dropping
+/// the last of those waits for its streams and gives all the memory back, that of live blocks too.
+///
+/// [`on`](Self::on) gives typed buffers for cudarc. The rest of the methods deal in addresses:
 ///
 /// ```no_run
 /// use cudarc::driver::CudaContext;
@@ -53,6 +55,9 @@ struct Shared {
     #[cfg(feature = "sim")]
     sim: Option<crate::driver::sim::SimDriver>,
     pools: Mutex<Pools>,
+    /// Lets a buffer skip the lock when nothing is being captured.
+    open_captures: AtomicUsize,
+    workspace_bytes: OnceLock<usize>,
 }
 
 impl Shared {
@@ -65,13 +70,9 @@ impl Shared {
             #[cfg(feature = "sim")]
             sim: None,
             pools: Mutex::new(Pools::new(backing, config)),
+            open_captures: AtomicUsize::new(0),
+            workspace_bytes: OnceLock::new(),
         }
-    }
-
-    /// No caller's code runs under the lock, so only a bug of ours could poison it.
-    #[inline]
-    fn lock(&self) -> MutexGuard<'_, Pools> {
-        self.pools.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -88,12 +89,12 @@ impl Allocator {
 
     /// Allocates `bytes` for work on `stream`, aligned to 512 bytes. The contents are undefined.
     ///
-    /// Work that is already queued on `stream` may still be using the memory. Other streams must
-    /// therefore wait for `stream` before they use the block, and `stream` must wait for them
-    /// before the block is freed.
+    /// Work that is already queued on `stream` may still be using the memory. Another stream must
+    /// therefore wait for `stream` before it uses the block, and be
+    /// [recorded](Self::record_stream).
     ///
     /// This waits for the GPU only when it would otherwise run out of memory. Zero bytes give an
-    /// empty block.
+    /// empty block. If `stream` is being captured, that must be by [`capture`](Self::capture).
     #[inline]
     pub fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Block> {
         self.allocate_checked(bytes, BLOCK_ALIGN, stream)
@@ -107,17 +108,32 @@ impl Allocator {
         self.allocate_checked(bytes, align.max(BLOCK_ALIGN), stream)
     }
 
-    /// Frees a block, after the work that is queued on its stream now.
+    /// Says that `stream` uses a block of another stream, now or at any time until it is freed.
     ///
-    /// That stream can reuse the memory at once, and others when the work has run. The only error
-    /// is [`Error::ForeignBlock`].
+    /// The memory is then not reused, moved or unmapped before `stream` has run all that it had at
+    /// the free. This makes no stream wait for another.
+    pub fn record_stream(&self, block: &Block, stream: &Stream) -> Result<()> {
+        if block.allocator != self.0.id {
+            return Err(Error::InvalidStream("it is not of the allocator that the block is from"));
+        }
+        let stream = stream.id_in(self)?;
+        if !block.is_empty() {
+            self.lock().record_stream(block.id(), stream);
+        }
+        Ok(())
+    }
+
+    /// Frees a block, after the work that is queued now on its stream and on those recorded for it.
+    ///
+    /// If none is recorded, its own stream can reuse the memory at once. The only error is
+    /// [`Error::ForeignBlock`].
     #[inline]
     pub fn free(&self, block: Block) -> Result<()> {
         if block.allocator != self.0.id {
             return Err(Error::ForeignBlock(block));
         }
         if !block.is_empty() {
-            self.0.lock().free(IntervalId(block.slot), block.len);
+            self.lock().free(block.id(), block.len);
         }
         Ok(())
     }
@@ -132,9 +148,10 @@ impl Allocator {
     /// Gives memory back until at most `target` bytes are held, and says how many bytes that was.
     ///
     /// Idle memory goes first. If that is not enough, this waits for the work that may still use
-    /// freed blocks. A chunk with a live block in it stays, so `target` may not be reached.
+    /// freed blocks. A chunk with a live block in it stays, and so does what a graph or a capture
+    /// has, so `target` may not be reached.
     pub fn trim_to(&self, target: usize) -> Result<usize> {
-        let mut pools = self.0.lock();
+        let mut pools = self.lock();
         let mut released = pools.trim(target)?;
         let is_above = |pools: &Pools| pools.stats().physical.current > target;
         // Only the work that is queued now is waited for, however much other threads add.
@@ -142,7 +159,7 @@ impl Allocator {
         while let Some(fence) = fences.next().filter(|_| is_above(&pools)) {
             drop(pools);
             fence.wait()?;
-            pools = self.0.lock();
+            pools = self.lock();
             released += pools.trim(target)?;
         }
         Ok(released)
@@ -150,7 +167,7 @@ impl Allocator {
 
     /// The counters. Reading them calls no driver.
     pub fn stats(&self) -> Stats {
-        self.0.lock().stats()
+        self.lock().stats()
     }
 
     /// The device's ordinal.
@@ -176,7 +193,7 @@ impl Allocator {
     /// This is slow, and meant for tests. An error is a bug in cuvmm.
     #[cfg(feature = "sim")]
     pub fn audit(&self) -> Result<(), String> {
-        self.0.lock().audit()
+        self.lock().audit()
     }
 
     pub(crate) fn open_device(&self) -> &Arc<Device> {
@@ -188,35 +205,77 @@ impl Allocator {
         self.0.sim.as_ref()
     }
 
+    /// No caller's code runs under the lock, so only a bug of ours could poison it.
     #[inline]
-    fn allocate_checked(&self, bytes: usize, align: usize, stream: &Stream) -> Result<Block> {
-        let allocator = self.0.id;
-        let stream = stream.id_in(allocator)?;
-        if bytes == 0 {
-            return Ok(Block { address: Address(0), len: 0, slot: 0, allocator });
-        }
-        if bytes > self.0.device.total_bytes {
-            return Err(self.0.lock().out_of_memory(bytes, stream));
-        }
-        let request = Request { bytes, align, stream };
-        let cached = self.0.lock().allocate_cached(request);
-        let Grant { id, address } = cached.map_or_else(|| self.allocate_slowly(request), Ok)?;
-        Ok(Block { address, len: bytes, slot: id.0, allocator })
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Pools> {
+        self.0.pools.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(crate) fn open_captures(&self) -> &AtomicUsize {
+        &self.0.open_captures
+    }
+
+    pub(crate) fn workspace_bytes(&self) -> &OnceLock<usize> {
+        &self.0.workspace_bytes
+    }
+
+    /// `None` for zero bytes.
+    #[inline]
+    pub(crate) fn request(
+        &self,
+        bytes: usize,
+        align: usize,
+        stream: &Stream,
+    ) -> Result<Option<Request>> {
+        let stream = stream.id_here(self)?;
+        if bytes > self.0.device.total_bytes {
+            return Err(self.lock().out_of_memory(bytes, stream));
+        }
+        Ok((bytes > 0).then_some(Request { bytes, align, stream, pools: PoolId::GENERAL }))
+    }
+
+    /// Makes `attempt` until it is done, and waits for each fence that blocks it.
     #[cold]
-    fn allocate_slowly(&self, request: Request) -> Result<Grant> {
-        let (mut kept_lock, mut waits) = (None, 0);
+    pub(crate) fn persist(
+        &self,
+        attempt: impl Fn(&mut Pools) -> Result<Progress>,
+    ) -> Result<Grant> {
+        let (mut kept_lock, mut waits, mut most_fences) = (None, 0, 0);
         loop {
-            let mut pools = kept_lock.take().unwrap_or_else(|| self.0.lock());
-            let fence = match pools.allocate_slowly(request)? {
+            let mut pools = kept_lock.take().unwrap_or_else(|| self.lock());
+            let fence = match attempt(&mut pools)? {
                 Progress::Done(grant) => return Ok(grant),
                 Progress::Blocked(fence) => fence,
             };
             waits += 1;
-            kept_lock = (waits > UNLOCKED_ROUNDS * pools.stream_slots()).then_some(pools);
+            most_fences = pools.most_fences().max(most_fences);
+            kept_lock = (waits > UNLOCKED_ROUNDS * most_fences).then_some(pools);
             fence.wait()?;
         }
+    }
+
+    #[inline]
+    fn allocate_checked(&self, bytes: usize, align: usize, stream: &Stream) -> Result<Block> {
+        let allocator = self.0.id;
+        let Some(request) = self.request(bytes, align, stream)? else {
+            return Ok(Block { address: Address(0), len: 0, slot: 0, allocator });
+        };
+        let Grant { id, address } = if self.0.device.is_capturing(stream.key.raw)? {
+            let capture = self.0.device.capture_id(stream.key.raw)?;
+            let capture = capture.ok_or(Error::Capture("an earlier call has broken it"))?;
+            self.persist(|pools| pools.allocate_captured(request, capture))?
+        } else {
+            let cached = self.lock().allocate_cached(request);
+            cached.map_or_else(|| self.persist(|pools| pools.allocate_slowly(request)), Ok)?
+        };
+        Ok(Block { address, len: bytes, slot: id.0, allocator })
+    }
+}
+
+impl Block {
+    #[inline]
+    pub(crate) fn id(&self) -> IntervalId {
+        IntervalId(self.slot)
     }
 }
 

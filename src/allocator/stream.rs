@@ -1,85 +1,89 @@
 //! Telling the allocator about a stream.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use super::{Allocator, Shared};
+use super::Allocator;
 use crate::driver::RawStream;
 use crate::error::{Error, Result};
-use crate::streams::{StreamId, StreamOwner};
+use crate::streams::{StreamId, StreamKey, StreamOwner, thread_as_owner};
 
 /// A stream that an allocator knows, from [`Allocator::stream`] or [`Allocator::default_stream`].
 ///
-/// Keep it for as long as you use the stream. When the last `Stream` for a stream and the last of
-/// its blocks have gone, the allocator forgets the stream, and what it had freed is not reused
-/// until its work has run.
+/// Keep it for as long as you use the stream: making one takes the driver, and having one lets a
+/// free do without. It keeps the allocator alive.
 #[derive(Debug)]
 pub struct Stream {
-    shared: Weak<Shared>,
-    allocator: u64,
-    id: StreamId,
+    pub(crate) allocator: Allocator,
+    pub(crate) id: StreamId,
+    pub(crate) key: StreamKey,
 }
 
 impl Stream {
     #[inline]
-    pub(super) fn id_in(&self, allocator: u64) -> Result<StreamId> {
-        if self.allocator != allocator {
+    pub(crate) fn id_in(&self, allocator: &Allocator) -> Result<StreamId> {
+        if !Arc::ptr_eq(&self.allocator.0, &allocator.0) {
             return Err(Error::InvalidStream("it was made for another allocator"));
         }
         Ok(self.id)
+    }
+
+    /// Like [`Self::id_in`], for a caller that is about to queue work from this thread.
+    #[inline]
+    pub(crate) fn id_here(&self, allocator: &Allocator) -> Result<StreamId> {
+        if !self.key.is_here() {
+            return Err(Error::InvalidStream("it is another thread's per-thread default stream"));
+        }
+        self.id_in(allocator)
     }
 }
 
 impl Clone for Stream {
     fn clone(&self) -> Self {
-        if let Some(shared) = self.shared.upgrade() {
-            shared.lock().join_stream(self.id);
-        }
-        Self { shared: self.shared.clone(), ..*self }
+        self.allocator.lock().join_stream(self.id);
+        Self { allocator: self.allocator.clone(), ..*self }
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if let Some(shared) = self.shared.upgrade() {
-            shared.lock().leave_stream(self.id);
-        }
+        self.allocator.lock().leave_stream(self.id);
     }
 }
 
 impl Allocator {
     /// Lets blocks be allocated on a stream of the device's primary context.
     ///
-    /// The allocator keeps the stream alive for as long as it needs it. The per-thread default
-    /// stream is refused.
+    /// The allocator keeps the stream alive for as long as it needs it. For the per-thread default
+    /// stream, the result stands for this thread's, and only this thread can allocate on it.
     pub fn stream(&self, source: &impl StreamSource) -> Result<Stream> {
         source.register(self)
     }
 
     /// The device's legacy default stream.
     pub fn default_stream(&self) -> Stream {
-        self.open_stream(RawStream::LEGACY, None)
+        self.open_default_stream(RawStream::LEGACY)
     }
 
     /// `raw` must be a live stream of this allocator's driver, for as long as `owner` lives or, with
     /// no owner, for as long as the result or one of its blocks does.
     pub(crate) fn register(&self, raw: RawStream, owner: Option<StreamOwner>) -> Result<Stream> {
-        let device = self.open_device();
-        match raw {
-            RawStream::NULL | RawStream::LEGACY => Ok(self.default_stream()),
-            // A fence may be recorded from any thread, where this handle names another stream.
-            RawStream::PER_THREAD => {
-                Err(Error::InvalidStream("it is the per-thread default stream"))
-            }
-            _ if device.owns(device.call(|driver| driver.stream_context(raw))?) => {
-                Ok(self.open_stream(raw, owner))
-            }
-            _ => Err(Error::foreign_stream()),
+        let (device, key) = (self.open_device(), StreamKey::here(raw));
+        if key.is_default() {
+            return Ok(self.open_default_stream(raw));
         }
+        if !device.owns(device.call(|driver| driver.stream_context(raw))?) {
+            return Err(Error::foreign_stream());
+        }
+        Ok(self.open_stream(key, owner))
     }
 
-    fn open_stream(&self, raw: RawStream, owner: Option<StreamOwner>) -> Stream {
-        let id = self.0.lock().open_stream(raw, owner);
-        Stream { shared: Arc::downgrade(&self.0), allocator: self.0.id, id }
+    pub(crate) fn open_default_stream(&self, raw: RawStream) -> Stream {
+        let key = StreamKey::here(raw);
+        self.open_stream(key, key.is_thread_bound().then(thread_as_owner))
+    }
+
+    fn open_stream(&self, key: StreamKey, owner: Option<StreamOwner>) -> Stream {
+        Stream { id: self.lock().open_stream(key, owner), allocator: self.clone(), key }
     }
 }
 

@@ -92,6 +92,19 @@ impl Backing {
         self.backlog.flush(&self.device, &mut self.tally)
     }
 
+    /// Forgets all the memory without giving it back.
+    pub fn leak(&mut self) {
+        self.units.clear();
+        self.vacated.clear();
+        self.reservations.clear();
+        self.backlog = Backlog::default();
+    }
+
+    /// The bytes of addresses that are reserved.
+    pub fn reserved(&self) -> usize {
+        self.reservations.iter().map(|span| span.len()).sum()
+    }
+
     /// The addresses that are in use, for recounting.
     #[cfg(feature = "sim")]
     pub fn census(&self) -> Census {
@@ -118,12 +131,8 @@ pub(crate) struct Census {
 }
 
 impl Drop for Backing {
-    /// Waits for the whole device: the handles of the streams may be gone by now.
+    /// The owner has waited for the work that uses the memory, or [leaked](Backing::leak) it.
     fn drop(&mut self) {
-        if !self.units.is_empty() && !self.device.drain() {
-            // A leak is better than taking memory from under a kernel.
-            return;
-        }
         self.abandon(Span::EVERYTHING);
         for unit in self.units_in(Span::EVERYTHING).collect::<Vec<_>>() {
             self.release(unit);

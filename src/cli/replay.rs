@@ -177,5 +177,5 @@ fn new_stream(allocator: &Allocator) -> Result<Stream> {
 
     let device = allocator.open_device();
     let raw = device.call(|driver| driver.create_stream())?;
-    allocator.register(raw, Some(Box::new(Owned(device.clone(), raw))))
+    allocator.register(raw, Some(Arc::new(Owned(device.clone(), raw))))
 }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Attribute, Driver, Outcome, RawContext, RawEvent, RawStream};
-use crate::error::{DriverError, Error, Result, code};
+use super::{Attribute, CaptureId, CaptureMode, Driver, Outcome, RawContext, RawStream};
+use crate::error::{Error, Result, code};
 use crate::units::MAX_BYTES;
 
 pub(crate) struct Device {
@@ -31,28 +31,72 @@ impl Device {
         Ok(Arc::new(device))
     }
 
-    /// Runs `calls` with this device's context current, and puts the thread's own back.
+    /// Runs `calls` with this device's context current, and in the capture mode that lets them run
+    /// beside a capture. Puts the thread's own context and mode back.
     pub fn call<T>(&self, calls: impl FnOnce(&dyn Driver) -> Outcome<T>) -> Outcome<T> {
-        self.driver.push_context(self.context)?;
-        let outcome = calls(&*self.driver);
-        // A failed pop must not hide the outcome, which may hold a new handle.
-        let _ = with_second_try(|| self.driver.pop_context());
+        self.call_in(self.context, calls)
+    }
+
+    pub(super) fn call_in<T>(
+        &self,
+        context: RawContext,
+        calls: impl FnOnce(&dyn Driver) -> Outcome<T>,
+    ) -> Outcome<T> {
+        let driver = &*self.driver;
+        driver.push_context(context)?;
+        // A failure to put things back must not hide the outcome, which may hold a new handle.
+        let outcome = unless_absent(driver.exchange_capture_mode(CaptureMode::RELAXED).map(Some))
+            .and_then(|own_mode| {
+                let outcome = calls(driver);
+                own_mode.map(|mode| with_second_try(|| driver.exchange_capture_mode(mode)));
+                outcome
+            });
+        let _ = with_second_try(|| driver.pop_context());
         outcome
+    }
+
+    /// Drops something of cudarc's. That changes the current context, so it gets ours to change.
+    pub fn discard<T>(&self, value: T) {
+        let _ = self.call(|_| {
+            drop(value);
+            Ok(())
+        });
+    }
+
+    /// Whether work for the stream goes into a graph. Every allocation asks, so the context is
+    /// left alone where the handle can do without it.
+    #[inline]
+    pub fn is_capturing(&self, stream: RawStream) -> Outcome<bool> {
+        let ask_in_context = || unless_absent(self.call(|driver| driver.is_capturing(stream)));
+        match stream {
+            RawStream::LEGACY => Ok(false),
+            RawStream::PER_THREAD => ask_in_context(),
+            _ => match self.driver.is_capturing(stream) {
+                Err(error) if error.code == code::INVALID_CONTEXT => ask_in_context(),
+                answer => unless_absent(answer),
+            },
+        }
+    }
+
+    /// The capture that the stream is in, unless that has failed.
+    pub fn capture_id(&self, stream: RawStream) -> Outcome<Option<CaptureId>> {
+        if !self.is_capturing(stream)? {
+            return Ok(None);
+        }
+        self.call(|driver| driver.capture_id(stream))
     }
 
     pub fn free_bytes(&self) -> Outcome<usize> {
         Ok(self.call(|driver| driver.memory_info())?.0.min(MAX_BYTES))
     }
 
-    /// Waits for all the work in the context. Says whether none of it can still be running.
-    pub fn drain(&self) -> bool {
-        let outcome = with_second_try(|| self.call(|driver| driver.synchronize_context()));
-        outcome.err().is_none_or(DriverError::is_fatal)
-    }
-
     /// Whether the device shares the host's memory.
     pub fn is_integrated(&self) -> Outcome<bool> {
         self.driver.has(self.ordinal, Attribute::Integrated)
+    }
+
+    pub fn compute_major(&self) -> Outcome<u32> {
+        self.driver.compute_major(self.ordinal)
     }
 
     pub fn owns(&self, context: RawContext) -> bool {
@@ -73,31 +117,9 @@ pub(crate) fn with_second_try<T>(mut call: impl FnMut() -> Outcome<T>) -> Outcom
     call().or_else(|error| if error.is_fatal() { Err(error) } else { call() })
 }
 
-/// An event that has been recorded once.
-pub(crate) struct Event {
-    device: Arc<Device>,
-    raw: RawEvent,
-}
-
-impl Event {
-    pub fn record(device: &Arc<Device>, stream: RawStream) -> Outcome<Self> {
-        let raw = device.call(|driver| driver.create_event())?;
-        let event = Self { device: device.clone(), raw };
-        device.call(|driver| driver.record_event(raw, stream))?;
-        Ok(event)
-    }
-
-    pub fn has_passed(&self) -> Outcome<bool> {
-        self.device.call(|driver| driver.event_has_passed(self.raw))
-    }
-
-    pub fn wait(&self) -> Outcome {
-        self.device.call(|driver| driver.wait_for_event(self.raw))
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        let _ = with_second_try(|| self.device.call(|driver| driver.destroy_event(self.raw)));
-    }
+/// A driver that lacks a function for captures has no captures.
+#[inline]
+pub(super) fn unless_absent<T: Default>(answer: Outcome<T>) -> Outcome<T> {
+    answer
+        .or_else(|error| if error.code == code::NOT_FOUND { Ok(T::default()) } else { Err(error) })
 }

@@ -2,10 +2,14 @@
 
 pub(crate) mod cuda;
 mod device;
+mod event;
+mod graph;
 #[cfg(feature = "sim")]
 pub mod sim;
 
-pub(crate) use device::{Device, Event, with_second_try};
+pub(crate) use device::{Device, with_second_try};
+pub(crate) use event::Event;
+pub(crate) use graph::Executable;
 
 use crate::error::DriverError;
 use crate::units::{Address, Span};
@@ -23,6 +27,27 @@ pub(crate) struct RawChunk(pub u64);
 /// A `CUevent`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct RawEvent(pub usize);
+
+/// A `CUgraph`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RawGraph(pub usize);
+
+/// A `CUgraphExec`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RawExecutable(pub usize);
+
+/// Names a capture, and no other in the life of the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct CaptureId(pub u64);
+
+/// A `CUstreamCaptureMode`. It stays a number because a thread's own is handed back to the driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CaptureMode(pub u32);
+
+impl CaptureMode {
+    pub const THREAD_LOCAL: Self = Self(1);
+    pub const RELAXED: Self = Self(2);
+}
 
 /// A `CUstream`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,6 +84,8 @@ pub(crate) trait Driver: Send + Sync {
     fn missing_vmm_symbol(&self) -> Option<&'static str>;
     fn device_count(&self) -> Outcome<usize>;
     fn has(&self, device: usize, attribute: Attribute) -> Outcome<bool>;
+    /// The 9 of compute capability 9.0.
+    fn compute_major(&self, device: usize) -> Outcome<u32>;
 
     fn retain_primary_context(&self, device: usize) -> Outcome<RawContext>;
     fn release_primary_context(&self, device: usize) -> Outcome;
@@ -85,11 +112,24 @@ pub(crate) trait Driver: Send + Sync {
     #[cfg(feature = "cli")]
     fn destroy_stream(&self, stream: RawStream) -> Outcome;
     fn stream_context(&self, stream: RawStream) -> Outcome<RawContext>;
-    fn stream_is_idle(&self, stream: RawStream) -> Outcome<bool>;
+    fn make_stream_wait(&self, stream: RawStream, event: RawEvent) -> Outcome;
 
     fn create_event(&self) -> Outcome<RawEvent>;
     fn destroy_event(&self, event: RawEvent) -> Outcome;
     fn record_event(&self, event: RawEvent, stream: RawStream) -> Outcome;
     fn event_has_passed(&self, event: RawEvent) -> Outcome<bool>;
     fn wait_for_event(&self, event: RawEvent) -> Outcome;
+
+    /// Sets the thread's mode, and gives the one that it had.
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> Outcome<CaptureMode>;
+    /// Also true in a capture that has failed and not been ended.
+    fn is_capturing(&self, stream: RawStream) -> Outcome<bool>;
+    /// `None` outside a capture, and in one that has failed.
+    fn capture_id(&self, stream: RawStream) -> Outcome<Option<CaptureId>>;
+    fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Outcome;
+    fn end_capture(&self, stream: RawStream) -> Outcome<RawGraph>;
+    fn destroy_graph(&self, graph: RawGraph) -> Outcome;
+    fn instantiate(&self, graph: RawGraph) -> Outcome<RawExecutable>;
+    fn destroy_executable(&self, executable: RawExecutable) -> Outcome;
+    fn launch(&self, executable: RawExecutable, stream: RawStream) -> Outcome;
 }

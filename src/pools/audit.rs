@@ -1,6 +1,6 @@
 //! Recounting every invariant from scratch.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use super::Pools;
 use super::blocks::{Label, State};
@@ -23,7 +23,9 @@ impl Pools {
     pub fn audit(&self) -> Finding {
         self.audit_intervals()?;
         self.audit_backing()?;
-        self.audit_streams()
+        self.audit_streams()?;
+        self.audit_ties()?;
+        self.audit_private_pools()
     }
 
     fn audit_intervals(&self) -> Finding {
@@ -50,7 +52,7 @@ impl Pools {
         }
         ensure!(self.blocks.index_entries().count() == indexed, "an index has a stale entry");
 
-        let live = self.spans(|state| matches!(state, State::Live(_)));
+        let live = self.spans(|state| matches!(state, State::Live(_) | State::Tied(_)));
         let (requested, allocated) = (self.requested.current, self.allocated.current);
         ensure!(
             allocated == live.iter().map(|span| span.len()).sum::<usize>(),
@@ -91,25 +93,79 @@ impl Pools {
         let map = self.blocks.map();
         let mut awaited = BTreeSet::new();
         for stream in self.streams.ids() {
-            let frees = &self.frees[stream.0 as usize];
-            let is_open = self.streams.users(stream) > 0;
-            let mut epochs = Vec::from_iter((is_open && frees.any).then_some(frees.epoch));
+            let account = self.account(stream);
+            let mut epochs = Vec::new();
             for cargo in self.streams.cargo(stream) {
                 match cargo {
-                    Cargo::Frees(epoch) => epochs.push(*epoch),
+                    Cargo::Frees(_, epoch) => epochs.push(*epoch),
                     Cargo::Vacated(ids) => awaited.extend(ids),
+                    _ => {}
                 }
             }
-            let stranded = self.spans(|state| {
-                matches!(state, State::Cached(owner, epoch)
-                    if owner == stream && !epochs.contains(&epoch))
+            ensure!(epochs.len() == account.fenced_epochs, "{stream:?} has lost count of epochs");
+            let is_open = self.streams.key(stream).is_some();
+            epochs.extend((is_open && account.has_freed).then_some(account.epoch));
+            let stranded = map.ids().find(|&id| match map.value(id) {
+                Label { pool, state: State::Cached(owner, epoch) } if owner == stream => {
+                    !if pool.is_private() {
+                        self.graphs.is_capturing_into(pool.id(), stream)
+                    } else {
+                        epochs.contains(&epoch)
+                    }
+                }
+                _ => false,
             });
-            ensure!(stranded.is_empty(), "no fence will ever free {stranded:?}");
-            let live = self.spans(|state| state == State::Live(stream)).len();
-            ensure!(live <= self.streams.users(stream), "{stream:?} has lost count of its blocks");
+            ensure!(stranded.is_none(), "nothing will ever free {stranded:?}");
+
+            let live = self.spans(|it| it == State::Live(stream) || it == State::Tied(stream));
+            let workspaces = self.workspaces.of(|_, owner| owner == stream).len();
+            let users = self.streams.users(stream);
+            ensure!(live.len() <= users + workspaces, "{stream:?} has lost count of its blocks");
+            let tied = self.ties.values().filter(|ties| ties.streams.contains(&stream)).count();
+            ensure!(account.needs == tied + workspaces, "{stream:?} has lost count of its ties");
+            ensure!(is_open || users + account.needs == 0, "{stream:?} was closed too early");
         }
         let vacated = map.ids().filter(|&id| map.value(id).state == State::Vacated);
         ensure!(vacated.eq(awaited), "vacated addresses and their fences don't coincide");
+        Ok(())
+    }
+
+    fn audit_ties(&self) -> Finding {
+        let map = self.blocks.map();
+        let cargo = self.streams.ids().flat_map(|stream| self.streams.cargo(stream));
+        let fenced = cargo.chain(self.streams.loose_cargo()).flat_map(|cargo| match cargo {
+            Cargo::Holds(ids) => ids.as_slice(),
+            _ => &[],
+        });
+        let mut holds = HashMap::<_, usize>::new();
+        fenced.chain(self.graphs.held_blocks()).for_each(|id| *holds.entry(id).or_default() += 1);
+        for id in map.ids() {
+            let held = holds.get(&id).copied().unwrap_or(0);
+            let is_right = match (map.value(id).state, self.ties.get(&id)) {
+                (State::Tied(_), Some(ties)) => ties.holds == held && !ties.is_empty(),
+                (State::Pending, Some(ties)) => {
+                    ties.holds == held && held > 0 && ties.streams.is_empty()
+                }
+                (State::Tied(_) | State::Pending, None) | (_, Some(_)) => false,
+                (_, None) => held == 0,
+            };
+            ensure!(is_right, "the ties of {:?} are off", map.span(id));
+        }
+        Ok(())
+    }
+
+    fn audit_private_pools(&self) -> Finding {
+        let map = self.blocks.map();
+        let private = || map.ids().filter(|&id| map.value(id).pool.is_private());
+        let bytes = |chosen: fn(State) -> bool| -> usize {
+            private().filter(|&id| chosen(map.value(id).state)).map(|id| map.span(id).len()).sum()
+        };
+        let held = bytes(|state| state != State::Hole);
+        ensure!(held == self.graphs.held.current, "the bytes of private pools are off");
+        ensure!(held - bytes(State::is_taken) == self.graphs.free(), "their free bytes are off");
+        ensure!(bytes(|state| state == State::Vacated) == 0, "a graph's chunk was moved");
+        let chains = private().filter(|&id| map.below(id).is_none());
+        ensure!(chains.eq(BTreeSet::from_iter(self.graphs.chains())), "a chain has no pool");
         Ok(())
     }
 

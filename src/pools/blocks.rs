@@ -13,19 +13,52 @@ use crate::units::{MIB, Span};
 /// The largest request that the small pool serves.
 pub(super) const SMALL_REQUEST: usize = MIB;
 
-/// Small blocks are kept apart, so that one that survives doesn't pin a large chunk.
+/// Whose blocks they are: everyone's, or those of the graphs that share a private pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Pool {
-    Small,
-    Large,
-}
+pub(crate) struct PoolId(pub(super) u32);
 
-impl Pool {
-    pub const ALL: [Self; 2] = [Self::Small, Self::Large];
+impl PoolId {
+    pub const GENERAL: Self = Self(0);
 
     #[inline]
-    pub fn serving(len: usize) -> Self {
-        if len <= SMALL_REQUEST { Self::Small } else { Self::Large }
+    pub(super) fn small(self) -> Pool {
+        Pool(2 * self.0)
+    }
+
+    #[inline]
+    pub(super) fn large(self) -> Pool {
+        Pool(2 * self.0 + 1)
+    }
+
+    pub(super) fn both(self) -> [Pool; 2] {
+        [self.small(), self.large()]
+    }
+
+    #[inline]
+    pub(super) fn serving(self, len: usize) -> Pool {
+        if len <= SMALL_REQUEST { self.small() } else { self.large() }
+    }
+}
+
+/// Each owner's small blocks are kept apart, so that one that survives doesn't pin a large chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Pool(u32);
+
+impl Pool {
+    pub const GENERAL: [Self; 2] = [Self(0), Self(1)];
+
+    #[inline]
+    pub fn id(self) -> PoolId {
+        PoolId(self.0 / 2)
+    }
+
+    #[inline]
+    pub fn is_private(self) -> bool {
+        self.id() != PoolId::GENERAL
+    }
+
+    pub fn is_small(self) -> bool {
+        self == self.id().small()
     }
 }
 
@@ -38,7 +71,12 @@ pub(super) enum State {
     Hole,
     /// A block that its owner has not freed.
     Live(StreamId),
+    /// The same, with [ties](super::ties) to other streams or to graphs.
+    Tied(StreamId),
+    /// Freed, and out of use until all its ties have ended.
+    Pending,
     /// Freed on this stream, whose queued work may still use it. Only that stream may reuse it.
+    /// In a private pool that is the work of the open capture.
     Cached(StreamId, Epoch),
     /// Free, and no work uses it.
     Idle,
@@ -54,8 +92,14 @@ impl State {
         matches!(self, Self::Hole | Self::Cached(..) | Self::Idle)
     }
 
-    pub fn is_free_for(self, stream: StreamId) -> bool {
-        self == Self::Idle || matches!(self, Self::Cached(owner, _) if owner == stream)
+    /// With no stream, only idle blocks are free.
+    pub fn is_free_for(self, stream: Option<StreamId>) -> bool {
+        self == Self::Idle || matches!(self, Self::Cached(owner, _) if Some(owner) == stream)
+    }
+
+    /// Whether it is a block that nobody else can be given.
+    pub fn is_taken(self) -> bool {
+        matches!(self, Self::Live(_) | Self::Tied(_) | Self::Pending)
     }
 }
 
@@ -90,8 +134,8 @@ fn stream_row(stream: StreamId) -> usize {
     FIRST_STREAM_ROW + stream.0 as usize
 }
 
-/// An index for each pool: of holes, of idle blocks, and then of each stream's cache.
-struct Rows(Vec<[SizeIndex; 2]>);
+/// For each pool an index of holes, of idle blocks, and then of each stream's cache.
+struct Rows(Vec<Vec<SizeIndex>>);
 
 impl Rows {
     #[inline(always)]
@@ -100,9 +144,11 @@ impl Rows {
             State::Hole => HOLE_ROW,
             State::Idle => IDLE_ROW,
             State::Cached(stream, _) => stream_row(stream),
-            State::Live(_) | State::Vacated | State::Claimed => return None,
+            State::Live(_) | State::Tied(_) | State::Pending | State::Vacated | State::Claimed => {
+                return None;
+            }
         };
-        Some(&mut self.0[row][pool as usize])
+        Some(&mut self.0[pool.0 as usize][row])
     }
 }
 
@@ -113,11 +159,19 @@ pub(super) struct Blocks {
 
 impl Blocks {
     pub fn new() -> Self {
-        Self { map: IntervalMap::new(), rows: Rows(vec![Default::default(), Default::default()]) }
+        let mut blocks = Self { map: IntervalMap::new(), rows: Rows(Vec::new()) };
+        blocks.add_stream(PoolId::GENERAL, StreamId(0));
+        blocks
     }
 
-    pub fn add_stream(&mut self, stream: StreamId) {
-        self.rows.0.resize_with(self.rows.0.len().max(stream_row(stream) + 1), Default::default);
+    /// Lets the stream use a pair of pools.
+    pub fn add_stream(&mut self, id: PoolId, stream: StreamId) {
+        let pools = &mut self.rows.0;
+        pools.resize_with(pools.len().max(id.large().0 as usize + 1), Vec::new);
+        for pool in id.both() {
+            let rows = &mut pools[pool.0 as usize];
+            rows.resize_with(rows.len().max(stream_row(stream) + 1), SizeIndex::default);
+        }
     }
 
     #[inline]
@@ -126,17 +180,17 @@ impl Blocks {
     }
 
     pub fn holes(&self, pool: Pool) -> &SizeIndex {
-        &self.rows.0[HOLE_ROW][pool as usize]
+        &self.rows.0[pool.0 as usize][HOLE_ROW]
     }
 
     #[inline]
     pub fn idle(&self, pool: Pool) -> &SizeIndex {
-        &self.rows.0[IDLE_ROW][pool as usize]
+        &self.rows.0[pool.0 as usize][IDLE_ROW]
     }
 
     #[inline]
     pub fn cached(&self, pool: Pool, stream: StreamId) -> &SizeIndex {
-        &self.rows.0[stream_row(stream)][pool as usize]
+        &self.rows.0[pool.0 as usize][stream_row(stream)]
     }
 
     /// The best fit among the free blocks that `stream` may use.
@@ -152,7 +206,7 @@ impl Blocks {
         }
     }
 
-    /// Adds a reservation or a fallback segment.
+    /// Adds a reservation or a fallback segment. The id stays with its lowest interval for good.
     pub fn add_chain(&mut self, span: Span, label: Label) -> IntervalId {
         let id = self.map.insert(span, Label { state: State::Claimed, ..label });
         self.set_state(id, label.state)
@@ -162,6 +216,23 @@ impl Blocks {
     pub fn remove_chain(&mut self, id: IntervalId) {
         self.unindex(id);
         self.map.remove(id);
+    }
+
+    /// The intervals from `lowest` up.
+    pub fn chain(&self, lowest: IntervalId) -> impl Iterator<Item = IntervalId> {
+        std::iter::successors(Some(lowest), |&id| self.map.above(id))
+    }
+
+    /// Hands a whole chain to another pool.
+    pub fn transfer_chain(&mut self, lowest: IntervalId, pool: Pool) {
+        for id in self.chain(lowest).collect::<Vec<_>>() {
+            self.unindex(id);
+            let label = Label { pool, ..self.map.value(id) };
+            self.map.set_value(id, label);
+            if let Some(index) = self.rows.index_for(label) {
+                index.insert(Entry::new(id, self.map.span(id)));
+            }
+        }
     }
 
     /// Cuts `span` out of one indexed interval, and gives it a state that has no index.
@@ -231,7 +302,7 @@ impl Blocks {
         {
             near = below;
         }
-        std::iter::successors(Some(near), |&id| self.map.above(id))
+        self.chain(near)
             .skip_while(move |&id| self.map.span(id).end <= span.start)
             .take_while(move |&id| self.map.span(id).start < span.end)
     }

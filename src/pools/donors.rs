@@ -37,11 +37,11 @@ impl Stretch {
 }
 
 impl Pools {
-    /// The donors outside `site`, best first.
+    /// The donors outside `site`, best first: idle ones, and those in the cache of `stream`.
     pub(super) fn donors(
         &self,
         site: Site,
-        stream: StreamId,
+        stream: Option<StreamId>,
         stream_is_idle: bool,
         granule: usize,
     ) -> Vec<Donor> {
@@ -65,15 +65,17 @@ impl Pools {
     }
 
     /// The stretches that may hold a whole chunk, lowest first.
-    fn free_stretches(&self, stream: StreamId, granule: usize) -> Vec<Stretch> {
+    fn free_stretches(&self, stream: Option<StreamId>, granule: usize) -> Vec<Stretch> {
         let mut leads = Vec::new();
-        for pool in Pool::ALL {
-            // Blocks that differ in their fences don't merge, so a chunk may be in many pieces. One
-            // of those is then a cached one.
+        for pool in Pool::GENERAL {
             let idle = self.blocks.idle(pool);
-            let is_mixed = !idle.is_empty() || self.streams.fence_count(stream) > 0;
-            let least_cached = if is_mixed { 0 } else { granule };
-            leads.extend(self.blocks.cached(pool, stream).at_least(least_cached));
+            if let Some(stream) = stream {
+                // Blocks that differ in their fences don't merge, so a chunk may be in many
+                // pieces. One of those is then a cached one.
+                let is_mixed = !idle.is_empty() || self.streams.is_awaited(stream);
+                let least_cached = if is_mixed { 0 } else { granule };
+                leads.extend(self.blocks.cached(pool, stream).at_least(least_cached));
+            }
             leads.extend(idle.at_least(granule));
         }
         leads.sort_unstable_by_key(|lead| lead.start);

@@ -7,87 +7,67 @@ use smallvec::SmallVec;
 
 use super::Pools;
 use super::blocks::{Epoch, Pool, State};
-use crate::driver::{Outcome, RawStream};
+use super::graphs::GraphId;
+use crate::driver::Outcome;
 use crate::interval_map::IntervalId;
-use crate::streams::{Fence, StreamId, StreamOwner};
+use crate::streams::{Fence, StreamId, Streams};
 
-/// A stream with this many fences outstanding gets no more just to pass its cache on. Blocks of
+/// A stream with this many epochs outstanding gets no more just to pass its cache on. Blocks of
 /// different epochs don't merge, so each fence breaks the cache up a little.
-const MAX_SPECULATIVE_FENCES: usize = 8;
+const MAX_SPECULATIVE_EPOCHS: usize = 8;
 
 /// What the passing of a fence sets free.
 pub(super) enum Cargo {
     /// The stream's cached blocks of this epoch.
-    Frees(Epoch),
+    Frees(StreamId, Epoch),
     Vacated(SmallVec<[IntervalId; 4]>),
+    /// One hold on each block.
+    Holds(SmallVec<[IntervalId; 4]>),
+    /// A graph that has been dropped.
+    Graph(GraphId),
+    Nothing,
 }
 
-/// Where a stream's next free goes.
-#[derive(Default)]
-pub(super) struct Frees {
-    pub epoch: Epoch,
-    /// Whether any block has been cached in this epoch.
-    pub any: bool,
-}
+type Passed = SmallVec<[Cargo; 4]>;
 
 impl Pools {
-    pub fn open_stream(&mut self, raw: RawStream, owner: Option<StreamOwner>) -> StreamId {
-        // A program that keeps making streams may never take the slow path, so tidy up here.
-        for closed in self.streams.ids() {
-            if self.streams.is_closing(closed) {
-                let _ = self.collect(closed);
-            }
-        }
-        let stream = self.streams.open(raw, owner);
-        self.blocks.add_stream(stream);
-        self.frees.resize_with(self.frees.len().max(stream.0 as usize + 1), Frees::default);
-        stream
-    }
-
-    /// The stream has one more handle.
-    pub fn join_stream(&mut self, stream: StreamId) {
-        self.streams.add_user(stream);
-    }
-
-    /// One of the stream's handles or blocks has gone.
-    #[inline]
-    pub fn leave_stream(&mut self, stream: StreamId) {
-        if self.streams.remove_user(stream) {
-            self.close_stream(stream);
-        }
-    }
-
-    #[cold]
-    fn close_stream(&mut self, stream: StreamId) {
-        // If the driver won't say what has passed, the fence below covers it all.
-        let _ = self.collect(stream);
-        self.fence_frees(stream);
-        self.streams.close(stream);
-    }
-
-    /// The state of a block that the stream frees now.
+    /// The state of a block of the general pools that the stream frees now.
     #[inline]
     pub(super) fn newly_cached(&mut self, stream: StreamId) -> State {
-        let frees = &mut self.frees[stream.0 as usize];
-        frees.any = true;
-        State::Cached(stream, frees.epoch)
+        let account = self.account_mut(stream);
+        account.has_freed = true;
+        State::Cached(stream, account.epoch)
     }
 
-    /// Takes in what the streams but `except` have finished with, and fences what they haven't, so
-    /// that a later call can take that in.
-    pub(super) fn collect_all(&mut self, except: Option<StreamId>) -> Outcome {
-        for stream in self.streams.ids().filter(|&stream| Some(stream) != except) {
+    /// Puts `cargo` behind all the work that is queued on the stream now.
+    pub(super) fn fence_now(&mut self, stream: StreamId, cargo: Cargo) {
+        self.streams.mark(stream);
+        self.streams.fence(stream, cargo);
+    }
+
+    /// Takes in what the streams have finished with, and fences what they haven't, so that a later
+    /// call can take that in. `own` keeps the cache that has no fence yet: it can use it as it is.
+    pub(super) fn collect_all(&mut self, own: Option<StreamId>) -> Outcome {
+        self.settle_unused_streams();
+        for stream in self.streams.ids() {
+            if Some(stream) == own {
+                self.pass_recorded_fences(stream)?;
+                continue;
+            }
             self.collect(stream)?;
-            if self.streams.fence_count(stream) < MAX_SPECULATIVE_FENCES {
+            if self.account(stream).fenced_epochs < MAX_SPECULATIVE_EPOCHS {
                 self.fence_frees(stream);
             }
         }
-        Ok(())
+        self.pass_loose_fences(usize::MAX)
     }
 
     /// Makes idle all that the stream has finished with.
     pub(super) fn collect(&mut self, stream: StreamId) -> Outcome {
-        if self.has_unfinished(stream) && self.pass_fences(stream)? {
+        // The stream itself is touched only if need be: it may be another thread's.
+        if !self.account(stream).has_freed && self.streams.is_sealed(stream) {
+            self.pass_recorded_fences(stream)?;
+        } else if self.has_unfinished(stream) && self.pass_fences(stream)? {
             self.make_idle(stream, None);
         }
         Ok(())
@@ -95,33 +75,58 @@ impl Pools {
 
     /// Acts on the stream's fences that have passed. Says whether the stream has no work at all.
     pub(super) fn pass_fences(&mut self, stream: StreamId) -> Outcome<bool> {
-        let mut passed = SmallVec::<[_; 4]>::new();
-        let is_idle = self.streams.poll(stream, |cargo| passed.push(cargo))?;
-        for cargo in passed {
-            match cargo {
-                Cargo::Frees(epoch) => self.make_idle(stream, Some(epoch)),
-                Cargo::Vacated(ids) => self.abandon(&ids),
-            }
-        }
-        Ok(is_idle)
+        self.unload(|streams, passed| streams.poll(stream, passed))
     }
 
-    /// For each stream with unfinished frees or moves, a fence behind them all. The stream with the
+    /// Like [`Self::pass_fences`], but records no event.
+    pub(super) fn pass_recorded_fences(&mut self, stream: StreamId) -> Outcome {
+        self.unload(|streams, passed| streams.poll_fences(stream, passed))
+    }
+
+    pub(super) fn pass_loose_fences(&mut self, count: usize) -> Outcome {
+        self.unload(|streams, passed| streams.poll_loose(count, passed))
+    }
+
+    /// Acts on what `poll` finds, even if it then fails.
+    fn unload<T>(&mut self, poll: impl FnOnce(&mut Streams<Cargo>, &mut Passed) -> T) -> T {
+        let mut passed = Passed::new();
+        let outcome = poll(&mut self.streams, &mut passed);
+        for cargo in passed {
+            match cargo {
+                Cargo::Frees(stream, epoch) => {
+                    self.account_mut(stream).fenced_epochs -= 1;
+                    self.make_idle(stream, Some(epoch));
+                }
+                Cargo::Vacated(ids) => self.abandon(&ids),
+                Cargo::Holds(ids) => ids.into_iter().for_each(|id| self.release_hold(id)),
+                Cargo::Graph(graph) => self.forget_graph(graph),
+                Cargo::Nothing => {}
+            }
+        }
+        outcome
+    }
+
+    /// Fences behind all the unfinished frees and moves that can be waited for. The stream with the
     /// most to give comes first.
     pub fn all_fences(&mut self) -> Vec<Arc<Fence>> {
-        let streams = self.unfinished_streams();
-        streams.into_iter().filter_map(|stream| self.final_fence(stream)).collect()
+        let streams = self.unfinished_streams().into_iter();
+        let mut fences: Vec<_> = streams.filter_map(|stream| self.final_fence(stream)).collect();
+        fences.extend(self.streams.loose_fences());
+        fences
     }
 
     /// The first of [`Self::all_fences`], but `own` comes last: it can use its cache as it is.
     pub(super) fn next_fence(&mut self, own: StreamId) -> Option<Arc<Fence>> {
-        let stream = self.unfinished_streams().into_iter().min_by_key(|&stream| stream == own)?;
-        self.final_fence(stream)
+        let mut others = self.unfinished_streams().into_iter().filter(|&stream| stream != own);
+        others
+            .find_map(|stream| self.final_fence(stream))
+            .or_else(|| self.streams.loose_fences().next())
+            .or_else(|| self.final_fence(own))
     }
 
-    /// No fewer than the streams that there may be to wait for.
-    pub fn stream_slots(&self) -> usize {
-        self.frees.len()
+    /// No fewer than the fences that a request may have to wait for, if no other thread adds any.
+    pub fn most_fences(&self) -> usize {
+        self.accounts.len() + self.streams.loose_fences().len()
     }
 
     fn unfinished_streams(&self) -> Vec<StreamId> {
@@ -133,11 +138,11 @@ impl Pools {
 
     fn final_fence(&mut self, stream: StreamId) -> Option<Arc<Fence>> {
         self.fence_frees(stream);
-        self.streams.last_fence(stream)
+        self.streams.final_fence(stream)
     }
 
     pub(super) fn cached_bytes(&self, stream: StreamId) -> usize {
-        let entries = Pool::ALL.map(|pool| self.blocks.cached(pool, stream).at_least(0));
+        let entries = Pool::GENERAL.map(|pool| self.blocks.cached(pool, stream).at_least(0));
         entries.into_iter().flatten().map(|entry| entry.len).sum()
     }
 
@@ -152,32 +157,36 @@ impl Pools {
     }
 
     fn has_cache(&self, stream: StreamId) -> bool {
-        Pool::ALL.iter().any(|&pool| !self.blocks.cached(pool, stream).is_empty())
+        Pool::GENERAL.iter().any(|&pool| !self.blocks.cached(pool, stream).is_empty())
     }
 
-    fn has_unfinished(&self, stream: StreamId) -> bool {
-        self.has_cache(stream) || self.streams.fence_count(stream) > 0
+    pub(super) fn has_unfinished(&self, stream: StreamId) -> bool {
+        self.has_cache(stream) || self.streams.is_awaited(stream)
     }
 
     /// Puts a fence behind the frees that have none, and starts a new epoch.
-    fn fence_frees(&mut self, stream: StreamId) {
+    pub(super) fn fence_frees(&mut self, stream: StreamId) {
         let has_cache = self.has_cache(stream);
-        let frees = &mut self.frees[stream.0 as usize];
-        if frees.any && has_cache {
-            self.streams.fence(stream, Cargo::Frees(frees.epoch));
-            *frees = Frees { epoch: frees.epoch.wrapping_add(1), any: false };
+        let account = self.account_mut(stream);
+        if account.has_freed && has_cache {
+            let ended = account.epoch;
+            (account.epoch, account.has_freed) = (ended.wrapping_add(1), false);
+            account.fenced_epochs += 1;
+            self.streams.fence(stream, Cargo::Frees(stream, ended));
         }
     }
 
     /// Makes idle the stream's cached blocks of one epoch, or of all.
     fn make_idle(&mut self, stream: StreamId, epoch: Option<Epoch>) {
-        for pool in Pool::ALL {
-            let cached = self.blocks.cached(pool, stream).at_least(0);
-            for id in cached.map(|entry| entry.id).collect::<Vec<_>>() {
-                let state = self.blocks.map().value(id).state;
-                if epoch.is_none_or(|epoch| state == State::Cached(stream, epoch)) {
-                    self.blocks.set_state(id, State::Idle);
-                }
+        Pool::GENERAL.into_iter().for_each(|pool| self.make_idle_in(pool, stream, epoch));
+    }
+
+    pub(super) fn make_idle_in(&mut self, pool: Pool, stream: StreamId, epoch: Option<Epoch>) {
+        let cached = self.blocks.cached(pool, stream).at_least(0);
+        for id in cached.map(|entry| entry.id).collect::<Vec<_>>() {
+            let state = self.blocks.map().value(id).state;
+            if epoch.is_none_or(|epoch| state == State::Cached(stream, epoch)) {
+                self.blocks.set_state(id, State::Idle);
             }
         }
     }

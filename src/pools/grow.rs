@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::blocks::{Edit, Label, State};
+use super::blocks::{Edit, Label, Pool, State};
 use super::donors::Donor;
 use super::fences::Cargo;
 use super::plan::{Plan, Planner, Terms};
@@ -34,8 +34,9 @@ impl Pools {
         effort: Effort,
         granule: usize,
     ) -> Outcome<Option<Grant>> {
-        let stream = request.stream;
-        let stream_is_idle = self.pass_fences(stream)?;
+        // A graph's launches are not ordered with the work that a cache waits for.
+        let stream = Some(request.stream).filter(|_| !request.pool().is_private());
+        let stream_is_idle = stream.map_or(Ok(false), |stream| self.pass_fences(stream))?;
         let found = match effort {
             Effort::Usual => Site::find(&self.blocks, request),
             Effort::LastResort => Site::find_anywhere(&self.blocks, request),
@@ -55,13 +56,16 @@ impl Pools {
 
     fn terms(&self, request: Request, effort: Effort, granule: usize) -> Outcome<Terms> {
         let ceiling = self.ceiling(effort)?;
-        let live = self.allocated.current + request.len();
+        let live = self.in_use() + request.len();
+        // Slack spares a job moves that repeat. Each new private pool would need them all the same.
+        let budget =
+            if request.pool().is_private() { self.physical() } else { self.policy.budget(live) };
         let chunk_len = self.policy.chunk_len(request.len(), live, ceiling);
         Ok(Terms {
             granule,
             chunk_len: chunk_len.next_multiple_of(granule),
             tolerance: policy::size_tolerance(request.pool()),
-            budget: self.policy.budget(live).min(ceiling),
+            budget: budget.min(ceiling),
             ceiling,
             may_move: self.policy.may_move(),
             may_overshoot: effort == Effort::Usual,
@@ -81,8 +85,11 @@ impl Pools {
     /// Reserves more addresses, and gives the request's site in them.
     fn reserve(&mut self, request: Request, granule: usize) -> Outcome<Option<Site>> {
         let least = request.len() + request.align.saturating_sub(granule);
-        let span = self.backing.reserve(self.backing.device.total_bytes, least, granule)?;
+        let device_bytes = self.backing.device.total_bytes;
+        let preferred = policy::reservation_len(least, self.backing.reserved(), device_bytes);
+        let span = self.backing.reserve(preferred, least, granule)?;
         let id = self.blocks.add_chain(span, Label { pool: request.pool(), state: State::Hole });
+        self.graphs.note_chain(request.pools, id);
         Ok(Site::within(&self.blocks, id, request))
     }
 
@@ -95,9 +102,8 @@ impl Pools {
             return Err(error);
         }
 
-        // Moved chunks bring this stream's queued work with them, so what is spare is not idle.
         let Site { near, span, .. } = site;
-        let state = self.newly_cached(stream);
+        let state = self.spare_state(request);
         edits.extend(plan.spare.iter().map(|&span| Edit { near, span, state }));
         let block = edits.len();
         edits.push(Edit { near, span, state: State::Live(stream) });
@@ -111,11 +117,29 @@ impl Pools {
             self.abandon(vacated);
         }
         let moved_bytes = plan.moved.iter().chain(&plan.released).map(|it| it.span.len()).sum();
-        self.policy.note_growth(self.physical(), moved_bytes);
+        let is_private = request.pool().is_private();
+        if is_private {
+            self.graphs.held.add(plan.placements.iter().map(|it| it.span.len()).sum());
+        }
+        self.policy.note_growth(self.physical(), if is_private { 0 } else { moved_bytes });
         Ok(self.grant(ids[block], request))
     }
 
+    /// The state of what growth adds beyond the request. Chunks that move within the general pools
+    /// bring the stream's queued work with them, so it is not idle there.
+    fn spare_state(&mut self, request: Request) -> State {
+        if request.pool().is_private() {
+            return State::Idle;
+        }
+        self.streams.mark(request.stream);
+        self.newly_cached(request.stream)
+    }
+
     fn grow_by_segment(&mut self, request: Request, effort: Effort) -> Outcome<Option<Grant>> {
+        if let Some(site) = self.idle_segment_for(request) {
+            self.blocks.transfer_chain(site.near, request.pool());
+            return Ok(Some(self.occupy_segment(site, request)));
+        }
         // The second try is for a segment whose start is not aligned.
         for padding in [0, BLOCK_ALIGN] {
             self.backing.flush()?;
@@ -127,15 +151,38 @@ impl Pools {
                 break;
             }
             let span = self.backing.add_segment(len)?;
-            let label = Label { pool: request.pool(), state: self.newly_cached(request.stream) };
+            let label = Label { pool: request.pool(), state: self.spare_state(request) };
             let id = self.blocks.add_chain(span, label);
             if let Some(site) = Site::within(&self.blocks, id, request) {
-                return Ok(Some(self.occupy(site, request)));
+                return Ok(Some(self.occupy_segment(site, request)));
             }
             self.blocks.remove_chain(id);
             self.backing.release(span);
         }
         Ok(None)
+    }
+
+    /// A site in a wholly idle segment that a private pool can take over. It keeps all of it, so
+    /// the segment must not be far too large.
+    fn idle_segment_for(&self, request: Request) -> Option<Site> {
+        if !request.pool().is_private() {
+            return None;
+        }
+        let most = 2 * policy::segment_len(request.padded_len());
+        let idle = Pool::GENERAL.into_iter().flat_map(|pool| {
+            self.blocks.idle(pool).at_least(request.len()).take_while(move |it| it.len <= most)
+        });
+        let segments = idle.filter(|entry| self.blocks.map().is_whole_chain(entry.id));
+        segments.filter_map(|entry| Site::within(&self.blocks, entry.id, request)).next()
+    }
+
+    /// Like [`Self::occupy`], in a segment that is new to the request's pool.
+    fn occupy_segment(&mut self, site: Site, request: Request) -> Grant {
+        if request.pool().is_private() {
+            self.graphs.note_chain(request.pools, site.near);
+            self.graphs.held.add(self.blocks.map().span(site.near).len());
+        }
+        self.occupy(site, request)
     }
 
     /// Makes a block of a site that lacks no memory.

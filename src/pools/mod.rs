@@ -5,18 +5,29 @@ mod audit;
 mod blocks;
 mod donors;
 mod fences;
+mod graphs;
 mod grow;
 mod plan;
 mod policy;
 mod site;
 mod slow_path;
+mod stream_life;
+mod ties;
 mod trim;
+mod workspaces;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use self::blocks::{Blocks, Pool, State};
-use self::fences::{Cargo, Frees};
+pub(crate) use self::blocks::PoolId;
+use self::blocks::{Blocks, Label, Pool, State};
+use self::fences::Cargo;
+pub(crate) use self::graphs::GraphId;
+use self::graphs::Graphs;
 use self::policy::Policy;
+use self::stream_life::Account;
+use self::ties::Ties;
+use self::workspaces::Workspaces;
 use crate::backing::Backing;
 use crate::config::Config;
 use crate::interval_map::IntervalId;
@@ -32,6 +43,7 @@ pub(crate) struct Request {
     /// A power of two, from [`BLOCK_ALIGN`] to the device's size.
     pub align: usize,
     pub stream: StreamId,
+    pub pools: PoolId,
 }
 
 impl Request {
@@ -48,7 +60,7 @@ impl Request {
 
     #[inline]
     fn pool(self) -> Pool {
-        Pool::serving(self.bytes)
+        self.pools.serving(self.bytes)
     }
 }
 
@@ -66,12 +78,17 @@ pub(crate) enum Progress {
     Blocked(Arc<Fence>),
 }
 
-/// `physical = live + cached + idle`, apart from what the backing is still trying to give back.
+/// `physical = live + pending + cached + idle`, apart from what the backing is still trying to
+/// give back.
 pub(crate) struct Pools {
     blocks: Blocks,
     streams: Streams<Cargo>,
     /// By stream.
-    frees: Vec<Frees>,
+    accounts: Vec<Account>,
+    /// Of each block that is tied or pending.
+    ties: HashMap<IntervalId, Ties>,
+    graphs: Graphs,
+    workspaces: Workspaces,
     backing: Backing,
     policy: Policy,
     requested: Gauge,
@@ -83,7 +100,10 @@ impl Pools {
         Self {
             blocks: Blocks::new(),
             streams: Streams::new(backing.device.clone()),
-            frees: Vec::new(),
+            accounts: Vec::new(),
+            ties: HashMap::new(),
+            graphs: Graphs::default(),
+            workspaces: Workspaces::default(),
             backing,
             policy: Policy::new(config),
             requested: Gauge::default(),
@@ -100,14 +120,19 @@ impl Pools {
     /// `bytes` is what was asked for.
     #[inline]
     pub fn free(&mut self, id: IntervalId, bytes: usize) {
-        let State::Live(stream) = self.blocks.map().value(id).state else {
-            return debug_assert!(false, "a block can be freed only once");
-        };
-        self.requested.sub(bytes);
-        self.allocated.sub(self.blocks.map().span(id).len());
-        let cached = self.newly_cached(stream);
-        self.blocks.set_state(id, cached);
-        self.leave_stream(stream);
+        match self.blocks.map().value(id) {
+            Label { pool, state: State::Live(stream) }
+                if !(pool.is_private()
+                    || self.streams.is_capture_open
+                    || self.account(stream).is_thread_bound) =>
+            {
+                self.count_free(id, bytes);
+                let cached = self.newly_cached(stream);
+                self.blocks.set_state(id, cached);
+                self.leave_stream(stream);
+            }
+            _ => self.free_after(id, bytes, Vec::new()),
+        }
     }
 
     pub fn stats(&self) -> Stats {
@@ -116,6 +141,8 @@ impl Pools {
             requested: self.requested,
             allocated: self.allocated,
             physical: tally.physical,
+            graph_pools: self.graphs.held,
+            workspaces: self.workspaces.bytes,
             chunks: tally.chunks,
         }
     }
@@ -147,6 +174,12 @@ impl Pools {
         self.policy.note_live(self.allocated.current);
         self.streams.add_user(request.stream);
         Grant { id, address: self.blocks.map().span(id).start }
+    }
+
+    #[inline]
+    fn count_free(&mut self, id: IntervalId, bytes: usize) {
+        self.requested.sub(bytes);
+        self.allocated.sub(self.blocks.map().span(id).len());
     }
 
     fn physical(&self) -> usize {

@@ -78,7 +78,7 @@ impl Policy {
 
     /// The size of new chunks for a request of `len` bytes, before rounding up to granules.
     pub fn chunk_len(&self, len: usize, live: usize, ceiling: usize) -> usize {
-        if Pool::serving(len) == Pool::Small {
+        if len <= SMALL_REQUEST {
             return 1;
         }
         if let Some(bytes) = self.chunk_size {
@@ -96,10 +96,16 @@ impl Policy {
 /// By what factor a chunk that moves into a pool may differ from a new one. Smaller chunks make
 /// every later move dearer, and larger ones are easily pinned, most of all by small blocks.
 pub(super) fn size_tolerance(pool: Pool) -> usize {
-    match pool {
-        Pool::Small => 1,
-        Pool::Large => 4,
-    }
+    if pool.is_small() { 1 } else { 4 }
+}
+
+/// The size of a new reservation for `len` bytes. Every private pool has its own, so a program
+/// with thousands of graphs would run out of addresses if each were the size of the device.
+pub(super) fn reservation_len(len: usize, reserved: usize, device_bytes: usize) -> usize {
+    /// A sixteenth of a process's addresses.
+    const PLENTY: usize = 8 << 40;
+    let modest = (16 * len).max(64 * LEAST_CHUNK);
+    if reserved < PLENTY { device_bytes } else { device_bytes.min(modest) }
 }
 
 /// Tensors are often whole multiples of such sizes, and chunks of two sizes can trade places.
@@ -114,8 +120,6 @@ fn power_of_two_within(bytes: usize) -> usize {
 pub(super) fn segment_len(len: usize) -> usize {
     const SMALL_SEGMENT: usize = 2 * SMALL_REQUEST;
     const SHARED_SEGMENT: usize = 16 * MIB;
-    match Pool::serving(len) {
-        Pool::Large if len <= SHARED_SEGMENT / 2 => SHARED_SEGMENT,
-        _ => len.next_multiple_of(SMALL_SEGMENT),
-    }
+    let is_middling = SMALL_REQUEST < len && len <= SHARED_SEGMENT / 2;
+    if is_middling { SHARED_SEGMENT } else { len.next_multiple_of(SMALL_SEGMENT) }
 }

@@ -34,7 +34,8 @@ impl Site {
 
     /// The best site around any free block of either pool.
     pub fn find_anywhere(blocks: &Blocks, request: Request) -> Option<Self> {
-        let sites = Pool::ALL.map(|pool| Self::find_in(blocks, request, pool, usize::MAX));
+        let sites =
+            request.pools.both().map(|pool| Self::find_in(blocks, request, pool, usize::MAX));
         let cost =
             |site: &Self| (site.missing, blocks.map().value(site.near).pool != request.pool());
         sites.into_iter().flatten().min_by_key(cost)
@@ -67,7 +68,8 @@ impl Site {
     /// The lowest site near `anchor`, and those that start and end with it, shifted to fit.
     fn around(blocks: &Blocks, anchor: IntervalId, request: Request) -> impl Iterator<Item = Self> {
         let (len, align) = (request.len(), request.align);
-        let is_usable = |state: State| state == State::Hole || state.is_free_for(request.stream);
+        let is_usable =
+            |state: State| state == State::Hole || state.is_free_for(Some(request.stream));
         let run = blocks.run_around(anchor, request.padded_len(), is_usable).span;
         let Span { start, end } = blocks.map().span(anchor);
         let starts = run.first_aligned(len, align).map(|lowest| {

@@ -1,6 +1,6 @@
 //! The order in which dearer and dearer means are tried for a request.
 
-use super::blocks::Pool;
+use super::blocks::State;
 use super::grow::Effort;
 use super::site::Site;
 use super::{Grant, Pools, Progress, Request};
@@ -20,6 +20,7 @@ impl Pools {
             return Ok(Progress::Done(grant));
         }
         if let Some(grant) = unless_short(self.grow(request, Effort::Usual))? {
+            self.policy.note_live(self.in_use());
             return Ok(Progress::Done(grant));
         }
 
@@ -28,22 +29,28 @@ impl Pools {
             return Ok(Progress::Blocked(fence));
         }
 
-        // Every free block is idle now, and merged with its free neighbours.
+        // Every free block that waiting can help is idle now, and merged with its neighbours.
         if let Some(grant) = self.allocate_in_place(request) {
             return Ok(Progress::Done(grant));
         }
         self.release_idle(0)?;
         // A small block in the large pool may pin a lot, which is still better than failing.
         let grant = unless_short(self.grow(request, Effort::LastResort))?
-            .or_else(|| self.allocate_from(Pool::Large, request));
+            .or_else(|| self.allocate_from(request.pools.large(), request));
         grant.map(Progress::Done).ok_or_else(|| self.out_of_memory(bytes, stream))
+    }
+
+    /// The fast path, and then the slow one.
+    pub(super) fn allocate_somehow(&mut self, request: Request) -> Result<Progress> {
+        let cached = self.allocate_cached(request).map(Progress::Done);
+        cached.map_or_else(|| self.allocate_slowly(request), Ok)
     }
 
     /// What the fast path overlooks, and still needs no memory mapped.
     fn allocate_in_place(&mut self, request: Request) -> Option<Grant> {
         self.allocate_cached(request)
             // A large block pins nothing in the small pool, so it may borrow there.
-            .or_else(|| self.allocate_from(Pool::Small, request))
+            .or_else(|| self.allocate_from(request.pools.small(), request))
             // Neighbours that differ in their fences have not merged, and may serve together.
             .or_else(|| {
                 let site = Site::find(&self.blocks, request).filter(|site| site.missing == 0)?;
@@ -53,18 +60,27 @@ impl Pools {
 
     pub fn out_of_memory(&self, requested: usize, stream: StreamId) -> Error {
         let others = self.streams.ids().filter(|&other| other != stream);
-        let pending = others.map(|other| self.cached_bytes(other)).sum();
-        let (live, held) = (self.allocated.current, self.physical());
+        let cached_by_others: usize = others.map(|other| self.cached_bytes(other)).sum();
+        let map = self.blocks.map();
+        let tied_up = self.ties.keys().filter(|&&id| map.value(id).state == State::Pending);
+        let pending = cached_by_others + tied_up.map(|&id| map.span(id).len()).sum::<usize>();
+        let (live, held, in_graphs) = (self.allocated.current, self.physical(), self.graphs.free());
         Error::OutOfMemory(OutOfMemory {
             device: self.backing.device.ordinal,
             requested,
             live,
-            cached: held - live - pending,
+            cached: held - live - pending - in_graphs,
             pending,
+            in_graphs,
             held,
             limit: self.policy.limit,
             device_free: self.backing.device.free_bytes().ok(),
         })
+    }
+
+    /// What no move could put to another use: live blocks, and the rest of the private pools.
+    pub(super) fn in_use(&self) -> usize {
+        self.allocated.current + self.graphs.free()
     }
 
     /// The most that could ever be held.

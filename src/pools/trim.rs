@@ -15,7 +15,7 @@ impl Pools {
             self.collect_all(None)?;
         }
         self.release_idle(target)?;
-        self.policy.start_afresh(self.allocated.current, self.physical());
+        self.policy.start_afresh(self.in_use(), self.physical());
         Ok(before - self.physical())
     }
 
@@ -27,7 +27,7 @@ impl Pools {
             Kind::Vmm { granule } => granule,
             Kind::Fallback(_) => 0,
         };
-        let idle = Pool::ALL.map(|pool| self.blocks.idle(pool).at_least(least));
+        let idle = Pool::GENERAL.map(|pool| self.blocks.idle(pool).at_least(least));
         let mut idle: Vec<Entry> = idle.into_iter().flatten().collect();
         // The largest free blocks are the most useful to keep.
         idle.sort_unstable();
@@ -51,8 +51,8 @@ impl Pools {
     }
 
     /// A chain that is all hole is an empty reservation, or a fallback segment that has been freed.
-    fn remove_empty_chains(&mut self) {
-        let holes = Pool::ALL.map(|pool| self.blocks.holes(pool).at_least(0));
+    pub(super) fn remove_empty_chains(&mut self) {
+        let holes = Pool::GENERAL.map(|pool| self.blocks.holes(pool).at_least(0));
         let holes = holes.into_iter().flatten();
         let empty: Vec<_> =
             holes.filter(|hole| self.blocks.map().is_whole_chain(hole.id)).collect();

@@ -1,6 +1,6 @@
 //! Driver calls that fail.
 
-use cuvmm::sim::{Calls, Fault, SimDriver};
+use cuvmm::sim::{Calls, Fault, SimConfig, SimDriver};
 use cuvmm::{Allocator, Backend, Error};
 
 use crate::moves::fragment;
@@ -59,7 +59,7 @@ fn memory_stays_safe_when_no_event_can_be_had() {
     assert_eq!(rig.sim.ledger().waits, 1);
 }
 
-/// Growth, a move, a second stream, a wait at the limit and a trim. Any request may fail.
+/// Growth, a move, a second stream, a wait at the limit, a graph and a trim. Any call may fail.
 fn script(rig: &Rig, a: &Lane, b: &Lane) {
     let take = |mib, lane| rig.try_take(mib * MIB, lane).ok().map(|block| (block, lane));
     let give = |taken: Option<_>| taken.map(|(block, lane)| rig.give(block, lane));
@@ -68,20 +68,32 @@ fn script(rig: &Rig, a: &Lane, b: &Lane) {
     give(take(12, a));
     give(take(16, b));
     b.queue.finish();
-    give(take(4, a));
+    give(take(4, a).inspect(|(block, _)| rig.share(block, a, b)));
+    let mut wall = wall;
+    let captured = rig.capture(&a.stream, || {
+        give(wall.take());
+        give(take(4, a));
+        rig.cublas_workspace(HANDLE, &a.stream)
+    });
+    rig.release_cublas_workspaces(HANDLE);
     let _ = rig.trim();
+    give(take(8, b));
+    if let Ok((graph, _)) = captured {
+        let _ = try_launch(&graph);
+    }
     give(wall);
     give(small);
 }
 
 /// Runs the script under a fault, and checks the recovery. Says how many calls the script made.
 fn survive(backend: Backend, fault: Fault) -> u64 {
-    let rig = Rig::with(Allocator::builder().backend(backend).limit(24 * MIB));
+    let settings = Allocator::builder().backend(backend).limit(24 * MIB);
+    let rig = Rig::new(SimConfig::default().compute_major(8), settings);
     let (a, b) = (rig.lane(), rig.lane());
-    let before = rig.sim.ledger().calls;
+    let before = rig.all_calls();
     rig.sim.inject(fault);
     script(&rig, &a, &b);
-    let calls = rig.sim.ledger().calls - before;
+    let calls = rig.all_calls() - before;
     rig.assert_sound();
 
     rig.sim.clear_faults();
@@ -93,13 +105,11 @@ fn survive(backend: Backend, fault: Fault) -> u64 {
 
 #[test]
 fn each_call_can_fail_in_turn_once_or_for_good() {
-    // A driver that will never pop a context or destroy an event leaves them behind, whatever we do.
-    let lasting = Calls::all() - Calls::CONTEXT - Calls::EVENT;
     for backend in BACKENDS {
         for spared in 0..survive(backend, Fault::new(Calls::empty(), UNKNOWN)) {
             for code in [UNKNOWN, OUT_OF_MEMORY] {
                 survive(backend, Fault::new(Calls::all(), code).after(spared).once());
-                survive(backend, Fault::new(lasting, code).after(spared));
+                survive(backend, Fault::new(lasting_faults(), code).after(spared));
             }
         }
     }
@@ -122,7 +132,8 @@ fn a_drop_that_cannot_wait_keeps_the_memory_unless_the_work_is_dead() {
     for (code, left) in [(UNKNOWN, GIB), (ILLEGAL_ADDRESS, 0)] {
         let sim = SimDriver::default();
         let allocator = Allocator::builder().simulated(&sim).build().unwrap();
-        let _block = allocator.allocate(GIB, &allocator.default_stream()).unwrap();
+        let block = allocator.allocate(GIB, &allocator.default_stream()).unwrap();
+        sim.default_stream(0).unwrap().write(block.address(), GIB, 1);
         sim.inject(Fault::new(Calls::SYNCHRONIZE, code));
         drop(allocator);
         assert_eq!(sim.ledger().physical.current, left);

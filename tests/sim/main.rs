@@ -2,10 +2,13 @@
 
 mod blocks;
 mod faults;
+mod graphs;
 mod model;
 mod moves;
 mod platforms;
 mod pressure;
 mod rig;
+mod sharing;
 mod streams;
 mod trim;
+mod workspaces;

@@ -1,9 +1,10 @@
 //! An allocator on a simulated device, checked for violations and leaks when it is dropped.
 
 use std::ops::Deref;
+use std::{ptr, thread};
 
-use cuvmm::sim::{SimConfig, SimDriver, SimStream};
-use cuvmm::{Allocator, Backend, Block, Builder, Error, OutOfMemory, Result, Stream};
+use cuvmm::sim::{Calls, SimConfig, SimDriver, SimStream};
+use cuvmm::{Allocator, Backend, Block, Builder, Error, Graph, OutOfMemory, Result, Stream};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -16,12 +17,19 @@ pub const OUT_OF_MEMORY: u32 = 2;
 pub const NOT_SUPPORTED: u32 = 801;
 pub const UNKNOWN: u32 = 999;
 
+/// The event that an allocator keeps for asking whether a stream is idle.
+pub const PROBE: usize = 1;
+
+/// Stands for a `cublasHandle_t`.
+pub const HANDLE: *mut u8 = ptr::without_provenance_mut(1);
+
 pub struct Rig {
     allocator: Option<Allocator>,
     pub sim: SimDriver,
 }
 
 /// A simulated stream, and the allocator's handle to it.
+#[derive(Clone)]
 pub struct Lane {
     pub queue: SimStream,
     pub stream: Stream,
@@ -46,6 +54,12 @@ impl Rig {
         Lane { stream: self.stream(&queue).unwrap(), queue }
     }
 
+    /// This thread's per-thread default stream.
+    pub fn thread_lane(&self) -> Lane {
+        let queue = self.sim.per_thread_stream(self.device()).unwrap();
+        Lane { stream: self.stream(&queue).unwrap(), queue }
+    }
+
     /// Allocates a block, and queues a kernel that fills it with its own address.
     pub fn try_take(&self, bytes: usize, lane: &Lane) -> Result<Block> {
         let block = self.allocate(bytes, &lane.stream)?;
@@ -62,6 +76,19 @@ impl Rig {
     pub fn give(&self, block: Block, lane: &Lane) {
         lane.queue.check(block.address(), block.len(), block.address());
         self.free(block).unwrap();
+    }
+
+    /// Records `user` for a block of `home`, and queues a kernel there that checks it.
+    pub fn share(&self, block: &Block, home: &Lane, user: &Lane) {
+        self.record_stream(block, &user.stream).unwrap();
+        user.queue.wait_for(&home.queue);
+        user.queue.check(block.address(), block.len(), block.address());
+    }
+
+    /// Captures work that can't fail.
+    #[track_caller]
+    pub fn graph_of<T>(&self, lane: &Lane, work: impl FnOnce() -> T) -> (Graph, T) {
+        self.capture(&lane.stream, || Ok::<_, Error>(work())).unwrap()
     }
 
     /// Leaves a cached block of this size, with work queued on it. Gives its address.
@@ -90,6 +117,11 @@ impl Rig {
         self.sim.ledger().physical.peak
     }
 
+    pub fn all_calls(&self) -> u64 {
+        self.sim.ledger().calls + self.sim.ledger().capture_queries
+    }
+
+    /// An allocation may still ask whether its stream is in a capture.
     #[track_caller]
     pub fn without_driver_calls<T>(&self, action: impl FnOnce() -> T) -> T {
         let before = self.sim.ledger().calls;
@@ -117,11 +149,33 @@ impl Deref for Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        if !std::thread::panicking() {
+        if !thread::panicking() {
             self.assert_sound();
             self.allocator = None;
             assert_eq!(self.sim.violations(), [""; 0]);
             assert!(self.sim.ledger().is_empty(), "leaked: {:?}", self.sim.ledger());
         }
     }
+}
+
+/// The calls that may fail for good. If the driver will never pop a context, end a capture, or
+/// destroy an event or a graph, those stay behind whatever we do.
+pub fn lasting_faults() -> Calls {
+    Calls::all() - Calls::CONTEXT - Calls::EVENT - Calls::CAPTURE - Calls::GRAPH
+}
+
+/// Runs `work` on a thread that then exits.
+pub fn elsewhere<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| scope.spawn(work).join().unwrap())
+}
+
+#[allow(unsafe_code)]
+pub fn try_launch(graph: &Graph) -> Result<()> {
+    // SAFETY: the simulated driver touches no memory.
+    unsafe { graph.launch() }
+}
+
+#[track_caller]
+pub fn launch(graph: &Graph) {
+    try_launch(graph).unwrap();
 }

@@ -2,8 +2,8 @@
 
 use std::thread;
 
-use cuvmm::sim::{Calls, Fault, SimConfig, SimDriver};
-use cuvmm::{Allocator, Backend, Block, Error, Stream};
+use cuvmm::sim::{SimConfig, SimDriver};
+use cuvmm::{Allocator, Backend, Block, Buffer, Error, Graph, Stream, StreamAllocator};
 
 use crate::rig::*;
 
@@ -99,7 +99,7 @@ fn streams_that_come_and_go_leave_nothing_behind() {
     let rig = Rig::on(Backend::Vmm);
     for _ in 0..200 {
         rig.cycle(512, &rig.lane());
-        assert_eq!((rig.sim.ledger().events, rig.held()), (1, 2 * MIB));
+        assert_eq!((rig.sim.ledger().events, rig.held()), (PROBE + 1, 2 * MIB));
         rig.sim.finish_all();
     }
 }
@@ -112,14 +112,14 @@ fn a_stalled_stream_collects_only_a_few_fences() {
         rig.cycle(512, &stalled);
         let _grown = rig.take(16 * MIB, &other);
     }
-    assert_eq!(rig.sim.ledger().events, 8);
+    assert_eq!(rig.sim.ledger().events, PROBE + 8);
 }
 
 #[test]
 fn streams_from_elsewhere_are_refused() {
     let rig = Rig::new(SimConfig::default().devices(2), Allocator::builder());
-    let elsewhere = [rig.sim.stream(1), rig.sim.default_stream(1), SimDriver::default().stream(0)];
-    for queue in elsewhere {
+    let foreign = [rig.sim.stream(1), rig.sim.default_stream(1), SimDriver::default().stream(0)];
+    for queue in foreign {
         assert!(matches!(rig.stream(&queue.unwrap()), Err(Error::InvalidStream(_))));
     }
     let other = Rig::on(Backend::Vmm);
@@ -155,19 +155,60 @@ fn a_thread_that_waits_for_the_gpu_holds_up_no_other() {
 }
 
 #[test]
-fn dropping_the_allocator_names_no_stream_to_the_driver() {
-    // A raw stream may be destroyed while another thread is still dropping the allocator.
-    let sim = SimDriver::default();
-    let allocator = Allocator::builder().simulated(&sim).build().unwrap();
-    let queue = sim.stream(0).unwrap();
-    let block = allocator.allocate(MIB, &allocator.stream(&queue).unwrap()).unwrap();
-    queue.write(block.address(), MIB, 1);
-    sim.inject(Fault::new(Calls::EVENT | Calls::QUERY | Calls::STREAM, UNKNOWN).once());
-    drop(allocator);
-    assert!(sim.ledger().is_empty() && sim.violations().is_empty());
+fn each_thread_has_its_own_per_thread_stream() {
+    for backend in BACKENDS {
+        let rig = Rig::on(backend);
+        let lane = rig.thread_lane();
+        let address = rig.cycle(GIB, &lane);
+        elsewhere(|| {
+            assert!(matches!(rig.try_take(GIB, &lane), Err(Error::InvalidStream(_))));
+            assert_ne!(rig.cycle(GIB, &rig.thread_lane()), address);
+        });
+        assert_eq!(rig.cycle(GIB, &lane), address);
+        rig.sim.finish_all();
+        elsewhere(|| rig.cycle(2 * GIB - 2 * MIB, &rig.thread_lane()));
+        assert_eq!(rig.sim.ledger().waits, 0);
+        assert!(backend == Backend::Fallback || rig.peak() == 2 * GIB);
+    }
+}
 
-    let next = Allocator::builder().simulated(&sim).build().unwrap();
-    assert!(matches!(next.stream(&queue), Err(Error::Driver(_))), "the fault had been used up");
+#[test]
+fn a_block_of_a_per_thread_stream_can_be_freed_on_any_thread() {
+    for backend in BACKENDS {
+        let rig = Rig::with(Allocator::builder().backend(backend).limit(GIB));
+        let lane = rig.thread_lane();
+        let own = rig.take(GIB, &lane);
+        let orphan = elsewhere(|| {
+            rig.free(own).unwrap();
+            rig.take(GIB, &rig.thread_lane())
+        });
+        rig.free(orphan).unwrap();
+        rig.cycle(GIB, &rig.lane());
+        assert_eq!(rig.sim.ledger().waits, 2);
+    }
+}
+
+#[test]
+fn a_trim_waits_for_its_own_device_alone() {
+    for backend in BACKENDS {
+        let rig = Rig::new(
+            SimConfig::default().devices(2),
+            Allocator::builder().backend(backend).device(1),
+        );
+        let first = Allocator::builder().simulated(&rig.sim).build().unwrap();
+        let (lane, bystander) = (rig.lane(), rig.sim.default_stream(0).unwrap());
+        let block = first.allocate(MIB, &first.default_stream()).unwrap();
+        bystander.write(block.address(), MIB, 1);
+        rig.cycle(GIB, &lane);
+
+        rig.sim
+            .with_context(0, || {
+                assert_eq!(rig.trim().unwrap(), GIB);
+                assert_eq!(rig.sim.current_context(), Some(0));
+            })
+            .unwrap();
+        assert_eq!((lane.queue.queued(), bystander.queued()), (0, 1));
+    }
 }
 
 #[test]
@@ -190,5 +231,7 @@ fn threads_share_a_tight_limit_and_never_each_others_bytes() {
 
 const _: () = {
     const fn crosses_threads<T: Send + Sync + 'static>() {}
-    crosses_threads::<(Allocator, Stream, Block, Error)>();
+    const fn moves_between_threads<T: Send + 'static>() {}
+    crosses_threads::<(Allocator, Stream, Block, Error, StreamAllocator, Buffer<f32>)>();
+    moves_between_threads::<Graph>();
 };

@@ -71,7 +71,8 @@ fn a_thread_with_no_context_can_free_and_trim_everything() {
             });
         });
         let ledger = rig.sim.ledger();
-        assert_eq!((ledger.physical.current, ledger.reservations, ledger.events), (0, 0, 0));
+        assert_eq!((ledger.physical.current, ledger.reservations), (0, 0));
+        assert_eq!((ledger.streams, ledger.events), (0, PROBE));
     }
 }
 
@@ -85,12 +86,10 @@ fn dropping_the_allocator_waits_for_work_on_live_blocks() {
         let block = allocator.allocate(GIB, &stream).unwrap();
         queue.write(block.address(), GIB, 1);
 
-        let clone = allocator.clone();
         drop(allocator);
-        assert_eq!(queue.queued(), 1);
-        drop(clone);
+        assert_eq!(queue.queued(), 1, "the stream keeps the allocator");
+        drop(stream);
         assert_eq!((queue.queued(), sim.violations().len()), (0, 0));
-        assert!(sim.ledger().is_empty(), "a `Stream` keeps no memory alive");
-        drop(stream.clone());
+        assert!(sim.ledger().is_empty());
     }
 }

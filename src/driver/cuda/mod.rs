@@ -14,7 +14,10 @@ use std::{mem, ptr};
 use cudarc::driver::sys;
 
 use self::symbols::{LIBRARY_NAMES, Symbols};
-use super::{Attribute, Driver, Granularity, Outcome, RawChunk, RawContext, RawEvent, RawStream};
+use super::{
+    Attribute, CaptureId, CaptureMode, Driver, Granularity, Outcome, RawChunk, RawContext,
+    RawEvent, RawExecutable, RawGraph, RawStream,
+};
 use crate::error::{Result, code};
 use crate::units::{Address, Span};
 
@@ -44,18 +47,17 @@ fn chunk_properties(device: usize) -> sys::CUmemAllocationProp {
     sys::CUmemAllocationProp { type_, location: location(device), ..defaults }
 }
 
-fn is_ready(query: Outcome) -> Outcome<bool> {
-    match query {
-        Err(error) if error.code == code::NOT_READY => Ok(false),
-        other => other.map(|()| true),
-    }
-}
-
 impl Cuda {
     fn device(&self, ordinal: usize) -> Outcome<sys::CUdevice> {
         let mut device = 0;
         // SAFETY: writes to a local.
         unsafe { self.0.cuDeviceGet(&mut device, ordinal as c_int) }.map(|()| device)
+    }
+
+    fn attribute(&self, device: usize, name: sys::CUdevice_attribute) -> Outcome<c_int> {
+        let (device, mut value) = (self.device(device)?, 0);
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuDeviceGetAttribute(&mut value, name as _, device) }.map(|()| value)
     }
 }
 
@@ -97,9 +99,12 @@ impl Driver for Cuda {
             Attribute::Vmm => Names::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
             Attribute::Integrated => Names::CU_DEVICE_ATTRIBUTE_INTEGRATED,
         };
-        let (device, mut value) = (self.device(device)?, 0);
-        // SAFETY: writes to a local.
-        unsafe { self.0.cuDeviceGetAttribute(&mut value, name as _, device) }.map(|()| value != 0)
+        Ok(self.attribute(device, name)? != 0)
+    }
+
+    fn compute_major(&self, device: usize) -> Outcome<u32> {
+        let name = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+        Ok(self.attribute(device, name)?.max(0) as u32)
     }
 
     fn retain_primary_context(&self, device: usize) -> Outcome<RawContext> {
@@ -225,9 +230,9 @@ impl Driver for Cuda {
         Ok(RawContext(context as usize))
     }
 
-    fn stream_is_idle(&self, stream: RawStream) -> Outcome<bool> {
-        // SAFETY: the stream is live.
-        is_ready(unsafe { self.0.cuStreamQuery(stream.0 as _) })
+    fn make_stream_wait(&self, stream: RawStream, event: RawEvent) -> Outcome {
+        // SAFETY: the stream and the event are live.
+        unsafe { self.0.cuStreamWaitEvent(stream.0 as _, event.0 as _, 0) }
     }
 
     fn create_event(&self) -> Outcome<RawEvent> {
@@ -248,11 +253,80 @@ impl Driver for Cuda {
 
     fn event_has_passed(&self, event: RawEvent) -> Outcome<bool> {
         // SAFETY: the event is live.
-        is_ready(unsafe { self.0.cuEventQuery(event.0 as _) })
+        match unsafe { self.0.cuEventQuery(event.0 as _) } {
+            Err(error) if error.code == code::NOT_READY => Ok(false),
+            other => other.map(|()| true),
+        }
     }
 
     fn wait_for_event(&self, event: RawEvent) -> Outcome {
         // SAFETY: the event is live.
         unsafe { self.0.cuEventSynchronize(event.0 as _) }
+    }
+
+    fn exchange_capture_mode(&self, mut mode: CaptureMode) -> Outcome<CaptureMode> {
+        // SAFETY: reads and writes a local.
+        unsafe { self.0.cuThreadExchangeStreamCaptureMode(&mut mode.0) }.map(|()| mode)
+    }
+
+    fn is_capturing(&self, stream: RawStream) -> Outcome<bool> {
+        let mut status = 0;
+        // SAFETY: the stream is live; writes to a local.
+        unsafe { self.0.cuStreamIsCapturing(stream.0 as _, &mut status) }?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32)
+    }
+
+    fn capture_id(&self, stream: RawStream) -> Outcome<Option<CaptureId>> {
+        let (mut status, mut id) = (0, 0);
+        // SAFETY: the stream is live; writes to locals.
+        unsafe { self.0.cuStreamGetCaptureInfo(stream.0 as _, &mut status, &mut id) }?;
+        let active = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
+        Ok((status == active as u32).then_some(CaptureId(id)))
+    }
+
+    fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Outcome {
+        // SAFETY: the stream is live.
+        unsafe { self.0.cuStreamBeginCapture(stream.0 as _, mode.0) }
+    }
+
+    fn end_capture(&self, stream: RawStream) -> Outcome<RawGraph> {
+        let mut graph = ptr::null_mut();
+        // SAFETY: the stream is live; writes to a local.
+        unsafe { self.0.cuStreamEndCapture(stream.0 as _, &mut graph) }?;
+        Ok(RawGraph(graph as usize))
+    }
+
+    fn destroy_graph(&self, graph: RawGraph) -> Outcome {
+        // SAFETY: the graph is live, and this is its last use.
+        unsafe { self.0.cuGraphDestroy(graph.0 as _) }
+    }
+
+    fn instantiate(&self, RawGraph(graph): RawGraph) -> Outcome<RawExecutable> {
+        let mut made = ptr::null_mut();
+        // SAFETY: the graph is live; writes to a local, and to no log. Flags came with driver 11.4.
+        unsafe {
+            if self.0.has("cuGraphInstantiateWithFlags") {
+                self.0.cuGraphInstantiateWithFlags(&mut made, graph as _, 0)
+            } else {
+                self.0.cuGraphInstantiate(
+                    &mut made,
+                    graph as _,
+                    ptr::null_mut(),
+                    ptr::null_mut(),
+                    0,
+                )
+            }
+        }?;
+        Ok(RawExecutable(made as usize))
+    }
+
+    fn destroy_executable(&self, executable: RawExecutable) -> Outcome {
+        // SAFETY: the handle is live, and this is its last use.
+        unsafe { self.0.cuGraphExecDestroy(executable.0 as _) }
+    }
+
+    fn launch(&self, executable: RawExecutable, stream: RawStream) -> Outcome {
+        // SAFETY: both handles are live. `Graph::launch`'s caller answers for what the graph uses.
+        unsafe { self.0.cuGraphLaunch(executable.0 as _, stream.0 as _) }
     }
 }

@@ -5,11 +5,11 @@
 //! be undefined behaviour.
 
 use std::error::Error as _;
-use std::ffi::{c_int, c_uint, c_ulonglong};
+use std::ffi::{c_char, c_int, c_uint, c_ulonglong};
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdeviceptr, CUevent, CUmemAccessDesc, CUmemAllocationProp,
-    CUmemGenericAllocationHandle, CUstream,
+    CUcontext, CUdevice, CUdeviceptr, CUevent, CUgraph, CUgraphExec, CUgraphNode, CUmemAccessDesc,
+    CUmemAllocationProp, CUmemGenericAllocationHandle, CUstream,
 };
 use libloading::Library;
 
@@ -46,6 +46,7 @@ macro_rules! functions {
             $(
                 /// # Safety
                 /// The arguments must meet the function's terms in `cuda.h`.
+                #[inline]
                 pub unsafe fn $name(&self, $($argument: $type),*) -> Outcome {
                     // SAFETY: passed on to the caller.
                     let returned = self.$name.map(|function| unsafe { function($($argument),*) });
@@ -97,13 +98,28 @@ functions! {
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     cuStreamDestroy as "cuStreamDestroy_v2" (stream: CUstream);
     cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
-    cuStreamQuery(stream: CUstream);
+    cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
 
     cuEventCreate(event: *mut CUevent, flags: c_uint);
     cuEventDestroy as "cuEventDestroy_v2" (event: CUevent);
     cuEventRecord(event: CUevent, stream: CUstream);
     cuEventQuery(event: CUevent);
     cuEventSynchronize(event: CUevent);
+
+    cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
+    cuStreamIsCapturing(stream: CUstream, status: *mut c_uint);
+    // The first version, which every later driver has too.
+    cuStreamGetCaptureInfo(stream: CUstream, status: *mut c_uint, id: *mut u64);
+    cuStreamBeginCapture as "cuStreamBeginCapture_v2" (stream: CUstream, mode: c_uint);
+    cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph);
+    cuGraphDestroy(graph: CUgraph);
+    cuGraphInstantiate(
+        executable: *mut CUgraphExec, graph: CUgraph,
+        culprit: *mut CUgraphNode, log: *mut c_char, log_len: usize
+    );
+    cuGraphInstantiateWithFlags(executable: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong);
+    cuGraphExecDestroy(executable: CUgraphExec);
+    cuGraphLaunch(executable: CUgraphExec, stream: CUstream);
 }
 
 impl Symbols {

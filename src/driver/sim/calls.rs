@@ -1,15 +1,17 @@
 //! The simulated driver's side of the [`Driver`] trait.
 
 use std::sync::PoisonError;
-use std::thread;
 
-use super::queues::Position;
+use super::queues::{Position, QueueId};
 use super::{Answer, Calls, Refusal, SimDriver, State, require};
 use crate::driver::{
-    Attribute, Driver, Granularity, Outcome, RawChunk, RawContext, RawEvent, RawStream,
+    Attribute, CaptureId, CaptureMode, Driver, Granularity, Outcome, RawChunk, RawContext,
+    RawEvent, RawExecutable, RawGraph, RawStream,
 };
 use crate::error::DriverError;
-use crate::error::code::{INVALID_CONTEXT, INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED};
+use crate::error::code::{
+    CAPTURE_UNSUPPORTED, INVALID_CONTEXT, INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED,
+};
 use crate::units::{Address, Span};
 
 impl SimDriver {
@@ -21,7 +23,11 @@ impl SimDriver {
         body: impl FnOnce(&mut State) -> Answer<T>,
     ) -> Outcome<T> {
         let state = &mut *self.state();
-        state.calls += 1;
+        *(if kind == Calls::CAPTURE_QUERY {
+            &mut state.capture_queries
+        } else {
+            &mut state.calls
+        }) += 1;
         let struck = state.faults.iter_mut().filter_map(|fault| fault.strike(kind)).min();
         let answer = match struck {
             Some(code) => Err(Refusal::blameless(code)),
@@ -46,7 +52,32 @@ impl SimDriver {
         })
     }
 
+    /// Like [`Self::call`], for a call on a stream. Only a default stream needs a context.
+    fn call_on<T>(
+        &self,
+        kind: Calls,
+        call: &'static str,
+        stream: RawStream,
+        body: impl FnOnce(&mut State, QueueId) -> Answer<T>,
+    ) -> Outcome<T> {
+        if stream.0 > RawStream::PER_THREAD.0 {
+            return self.call(kind, call, |state| body(state, state.queues.find_created(stream)?));
+        }
+        self.call_in_context(kind, call, |state, at| body(state, state.queues.find(stream, at)?))
+    }
+
+    fn require_captures(&self) -> Answer {
+        if self.0.config.driver_version < 10010 {
+            Err(Refusal::blameless(NOT_FOUND))
+        } else {
+            Ok(())
+        }
+    }
+
     fn require_support(&self, kind: Calls) -> Answer {
+        if (Calls::CAPTURE_QUERY | Calls::CAPTURE | Calls::GRAPH).contains(kind) {
+            self.require_captures()?;
+        }
         if Calls::VMM.contains(kind) {
             require(self.0.config.has_vmm_symbols(), NOT_FOUND, "the library lacks this symbol")?;
             require(self.0.config.vmm_attribute, NOT_SUPPORTED, "the device lacks support")?;
@@ -54,13 +85,14 @@ impl SimDriver {
         Ok(())
     }
 
-    /// Runs the streams up to `positions`, and blocks while one of them is paused.
-    fn wait_for(&self, positions: &[Position]) {
+    /// Runs the streams up to `position`, and blocks while one of them is paused.
+    fn wait_for(&self, position: &Position) {
         let mut state = self.state();
-        state.waits += u64::from(!positions.iter().all(|&at| state.queues.has_reached(at)));
-        while !positions.iter().all(|&at| state.queues.run_to(at)) {
+        state.waits += u64::from(!state.queues.has_reached(position));
+        while !state.queues.try_run_to(position) {
             state = self.0.progress.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
+        self.0.progress.notify_all();
     }
 }
 
@@ -97,6 +129,10 @@ impl Driver for SimDriver {
         })
     }
 
+    fn compute_major(&self, _device: usize) -> Outcome<u32> {
+        self.call(Calls::DEVICE_INFO, "cuDeviceGetAttribute", |_| Ok(self.0.config.compute_major))
+    }
+
     fn retain_primary_context(&self, device: usize) -> Outcome<RawContext> {
         self.call(Calls::CONTEXT, "cuDevicePrimaryCtxRetain", |state| {
             require(device < self.0.config.devices, INVALID_VALUE, "no such device")?;
@@ -118,24 +154,24 @@ impl Driver for SimDriver {
     fn push_context(&self, RawContext(device): RawContext) -> Outcome {
         self.call(Calls::CONTEXT, "cuCtxPushCurrent", |state| {
             require(state.retained.contains(&device), INVALID_CONTEXT, "not retained")?;
-            state.current.entry(thread::current().id()).or_default().push(device);
+            state.push_device(device);
             Ok(())
         })
     }
 
     fn pop_context(&self) -> Outcome {
         self.call_in_context(Calls::CONTEXT, "cuCtxPopCurrent", |state, _| {
-            state.current.get_mut(&thread::current().id()).map(Vec::pop);
-            state.current.retain(|_, stack| !stack.is_empty());
+            state.pop_device();
             Ok(())
         })
     }
 
     fn synchronize_context(&self) -> Outcome {
         self.call_in_context(Calls::SYNCHRONIZE, "cuCtxSynchronize", |state, device| {
-            Ok(state.queues.ends(device))
+            state.captures.require_none(device)?;
+            Ok(state.queues.end_of_all(|stream| stream.device() == device))
         })
-        .map(|ends| self.wait_for(&ends))
+        .map(|end| self.wait_for(&end))
     }
 
     fn memory_info(&self) -> Outcome<(usize, usize)> {
@@ -193,6 +229,7 @@ impl Driver for SimDriver {
 
     fn allocate_segment(&self, len: usize) -> Outcome<Address> {
         self.call_in_context(Calls::ALLOC, "cuMemAlloc", |state, device| {
+            state.captures.require_relaxed()?;
             state.memory.allocate_segment(&self.0.config, device, len)
         })
     }
@@ -200,11 +237,12 @@ impl Driver for SimDriver {
     /// Waits for the whole device, as the real call does.
     fn free_segment(&self, base: Address) -> Outcome {
         self.call_in_context(Calls::FREE, "cuMemFree", |state, device| {
+            state.captures.require_relaxed()?;
             let span = state.memory.free_segment(base)?;
             state.note_use_after("cuMemFree", span);
-            Ok(state.queues.ends(device))
+            Ok(state.queues.end_of_all(|stream| stream.device() == device))
         })
-        .map(|ends| self.wait_for(&ends))
+        .map(|end| self.wait_for(&end))
     }
 
     #[cfg(feature = "cli")]
@@ -220,41 +258,89 @@ impl Driver for SimDriver {
     }
 
     fn stream_context(&self, stream: RawStream) -> Outcome<RawContext> {
-        self.call_in_context(Calls::STREAM, "cuStreamGetCtx", |state, device| {
-            Ok(RawContext(state.queues.find(stream, device)?.device()))
-        })
+        self.call_on(Calls::STREAM, "cuStreamGetCtx", stream, |_, id| Ok(RawContext(id.device())))
     }
 
-    fn stream_is_idle(&self, stream: RawStream) -> Outcome<bool> {
-        self.call_in_context(Calls::QUERY, "cuStreamQuery", |State { queues, .. }, device| {
-            Ok(queues.has_reached(queues.end(queues.find(stream, device)?)))
+    fn make_stream_wait(&self, stream: RawStream, event: RawEvent) -> Outcome {
+        self.call_on(Calls::STREAM, "cuStreamWaitEvent", stream, |state, id| {
+            state.make_wait(id, &state.place(event)?)
         })
     }
 
     fn create_event(&self) -> Outcome<RawEvent> {
-        self.call_in_context(Calls::EVENT, "cuEventCreate", |state, device| {
-            Ok(state.queues.create_event(device))
-        })
+        self.call_in_context(Calls::EVENT, "cuEventCreate", |state, at| Ok(state.create_event(at)))
     }
 
     fn destroy_event(&self, event: RawEvent) -> Outcome {
-        self.call(Calls::EVENT, "cuEventDestroy", |state| state.queues.destroy_event(event))
+        self.call(Calls::EVENT, "cuEventDestroy", |state| state.destroy_event(event))
     }
 
     fn record_event(&self, event: RawEvent, stream: RawStream) -> Outcome {
-        self.call_in_context(Calls::EVENT, "cuEventRecord", |State { queues, .. }, device| {
-            queues.record(event, queues.find(stream, device)?)
-        })
+        self.call_on(Calls::EVENT, "cuEventRecord", stream, |state, id| state.record(event, id))
     }
 
     fn event_has_passed(&self, event: RawEvent) -> Outcome<bool> {
-        self.call(Calls::QUERY, "cuEventQuery", |State { queues, .. }| {
-            Ok(queues.has_reached(queues.position(event)?))
+        self.call(Calls::QUERY, "cuEventQuery", |state| {
+            state.position(event).map(|position| state.queues.has_reached(&position))
         })
     }
 
     fn wait_for_event(&self, event: RawEvent) -> Outcome {
-        self.call(Calls::SYNCHRONIZE, "cuEventSynchronize", |state| state.queues.position(event))
-            .map(|position| self.wait_for(&[position]))
+        self.call(Calls::SYNCHRONIZE, "cuEventSynchronize", |state| state.position(event))
+            .map(|position| self.wait_for(&position))
+    }
+
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> Outcome<CaptureMode> {
+        self.call(Calls::CONTEXT, "cuThreadExchangeStreamCaptureMode", |state| {
+            self.require_captures().map(|()| state.captures.exchange_mode(mode))
+        })
+    }
+
+    fn is_capturing(&self, stream: RawStream) -> Outcome<bool> {
+        self.call_on(Calls::CAPTURE_QUERY, "cuStreamIsCapturing", stream, |state, id| {
+            state.captures.is_capturing(id)
+        })
+    }
+
+    fn capture_id(&self, stream: RawStream) -> Outcome<Option<CaptureId>> {
+        self.call_on(Calls::CAPTURE, "cuStreamGetCaptureInfo", stream, |state, id| {
+            Ok(state.captures.id(id))
+        })
+    }
+
+    fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> Outcome {
+        self.call_on(Calls::CAPTURE, "cuStreamBeginCapture", stream, |state, id| {
+            state.captures.begin(id, mode)
+        })
+    }
+
+    fn end_capture(&self, stream: RawStream) -> Outcome<RawGraph> {
+        self.call_on(Calls::CAPTURE, "cuStreamEndCapture", stream, |state, id| {
+            state.captures.end(id)
+        })
+    }
+
+    fn destroy_graph(&self, graph: RawGraph) -> Outcome {
+        self.call(Calls::GRAPH, "cuGraphDestroy", |state| state.captures.destroy_graph(graph))
+    }
+
+    fn instantiate(&self, graph: RawGraph) -> Outcome<RawExecutable> {
+        self.call_in_context(Calls::GRAPH, "cuGraphInstantiate", |state, _| {
+            state.captures.instantiate(graph)
+        })
+    }
+
+    fn destroy_executable(&self, executable: RawExecutable) -> Outcome {
+        self.call(Calls::GRAPH, "cuGraphExecDestroy", |state| {
+            state.captures.destroy_executable(executable)
+        })
+    }
+
+    fn launch(&self, executable: RawExecutable, stream: RawStream) -> Outcome {
+        self.call_on(Calls::GRAPH, "cuGraphLaunch", stream, |state, id| {
+            require(!state.captures.is_capturing(id)?, CAPTURE_UNSUPPORTED, "it is in a capture")?;
+            state.captures.kernels(executable)?.into_iter().for_each(|it| state.launch(id, it));
+            Ok(())
+        })
     }
 }

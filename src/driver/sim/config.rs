@@ -4,7 +4,8 @@ use crate::units::{MAX_BYTES, MIB};
 
 /// What a [`SimDriver`](super::SimDriver) pretends to be.
 ///
-/// The default is driver 13.0 with one device of 80 GiB and a granularity of 2 MiB.
+/// The default is driver 13.0 with one device of 80 GiB, compute capability 9.0 and a granularity
+/// of 2 MiB.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct SimConfig {
@@ -13,6 +14,7 @@ pub struct SimConfig {
     pub(super) minimum_granularity: usize,
     pub(super) recommended_granularity: usize,
     pub(super) driver_version: u32,
+    pub(super) compute_major: u32,
     pub(super) vmm_symbols: bool,
     pub(super) vmm_attribute: bool,
     pub(super) integrated: bool,
@@ -27,6 +29,7 @@ impl Default for SimConfig {
             minimum_granularity: 2 * MIB,
             recommended_granularity: 2 * MIB,
             driver_version: 13000,
+            compute_major: 9,
             vmm_symbols: true,
             vmm_attribute: true,
             integrated: false,
@@ -52,9 +55,14 @@ impl SimConfig {
     }
 
     /// The version as CUDA writes it: 10010 is 10.1. Below 10020 the virtual memory functions are
-    /// absent.
+    /// absent, and below 10010 those for captures.
     pub fn driver_version(self, driver_version: u32) -> Self {
         Self { driver_version, ..self }
+    }
+
+    /// The 9 of compute capability 9.0.
+    pub fn compute_major(self, compute_major: u32) -> Self {
+        Self { compute_major, ..self }
     }
 
     /// Whether the library has the virtual memory functions that its version promises.

@@ -8,7 +8,7 @@ bitflags::bitflags! {
         const INIT = 1;
         /// `cuDriverGetVersion`, `cuDeviceGetCount` and `cuDeviceGetAttribute`.
         const DEVICE_INFO = 1 << 1;
-        /// Retaining, releasing, pushing and popping a context.
+        /// Retaining, releasing, pushing and popping a context, and setting the thread's capture mode.
         const CONTEXT = 1 << 2;
         /// `cuMemGetInfo`.
         const MEMORY_INFO = 1 << 3;
@@ -32,14 +32,20 @@ bitflags::bitflags! {
         const ALLOC = 1 << 12;
         /// `cuMemFree`.
         const FREE = 1 << 13;
-        /// Creating and destroying a stream, and asking for its context.
+        /// Creating and destroying a stream, asking for its context, and making it wait.
         const STREAM = 1 << 14;
         /// Creating, recording and destroying an event.
         const EVENT = 1 << 15;
-        /// `cuStreamQuery` and `cuEventQuery`.
+        /// `cuEventQuery`.
         const QUERY = 1 << 16;
         /// `cuEventSynchronize` and `cuCtxSynchronize`.
         const SYNCHRONIZE = 1 << 17;
+        /// `cuStreamIsCapturing`.
+        const CAPTURE_QUERY = 1 << 18;
+        /// Beginning and ending a capture, and asking for its id.
+        const CAPTURE = 1 << 19;
+        /// Instantiating, launching and destroying a graph.
+        const GRAPH = 1 << 20;
 
         /// The calls that came with driver 10.2.
         const VMM = Self::GRANULARITY.bits() | Self::RESERVE.bits() | Self::ADDRESS_FREE.bits()

@@ -23,24 +23,28 @@
 //! ```
 
 mod calls;
+mod captures;
 mod config;
 mod contents;
 mod faults;
 mod memory;
 mod queues;
 mod stream;
+mod work;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
+use self::captures::Captures;
 pub use self::config::SimConfig;
 pub use self::faults::{Calls, Fault};
 use self::memory::Memory;
 use self::queues::Queues;
 pub use self::stream::SimStream;
-use super::RawStream;
+use self::work::SimEvent;
+use super::{RawEvent, RawStream};
 use crate::error::{Error, Result};
 use crate::stats::{ChunkCounts, Gauge};
 
@@ -59,6 +63,9 @@ struct Shared {
 struct State {
     memory: Memory,
     queues: Queues,
+    captures: Captures,
+    events: HashMap<RawEvent, SimEvent>,
+    last_event: usize,
     faults: Vec<Fault>,
     violations: Vec<String>,
     /// The device of each retain of a primary context.
@@ -66,6 +73,7 @@ struct State {
     /// Each thread's stack of contexts, by device. Never empty.
     current: HashMap<ThreadId, Vec<usize>>,
     calls: u64,
+    capture_queries: u64,
     waits: u64,
 }
 
@@ -85,16 +93,25 @@ pub struct Ledger {
     pub events: usize,
     /// References to primary contexts now.
     pub contexts: usize,
-    /// Driver calls of every kind so far, failed ones too.
+    /// Created streams now.
+    pub streams: usize,
+    /// Open captures, graphs and executables now.
+    pub graphs: usize,
+    /// Threads whose capture mode is not the default now.
+    pub changed_modes: usize,
+    /// Driver calls so far, failed ones too, apart from the next.
     pub calls: u64,
+    /// Calls of `cuStreamIsCapturing` so far, which cost next to nothing on a real driver.
+    pub capture_queries: u64,
     /// Calls so far that made the host wait for queued work.
     pub waits: u64,
 }
 
 impl Ledger {
-    /// Whether nothing is held. If not, once every allocator has been dropped, something leaked.
+    /// Whether nothing but streams is held. If not, once every allocator has gone, something leaked.
     pub fn is_empty(&self) -> bool {
-        self.physical.current + self.reservations + self.mappings + self.events + self.contexts == 0
+        let memory = self.physical.current + self.reservations + self.mappings;
+        memory + self.events + self.contexts + self.graphs + self.changed_modes == 0
     }
 }
 
@@ -104,7 +121,7 @@ impl SimDriver {
         Self(Arc::new(Shared { config, state: Mutex::default(), progress: Condvar::new() }))
     }
 
-    /// Creates a stream on a device.
+    /// Creates a non-blocking stream on a device.
     pub fn stream(&self, device: usize) -> Result<SimStream> {
         self.check_device(device)?;
         let raw = self.state().queues.create_stream(device);
@@ -117,6 +134,12 @@ impl SimDriver {
     pub fn default_stream(&self, device: usize) -> Result<SimStream> {
         self.check_device(device)?;
         Ok(SimStream::new(self.clone(), device, RawStream::LEGACY))
+    }
+
+    /// A device's per-thread default stream: another stream on each thread that uses the result.
+    pub fn per_thread_stream(&self, device: usize) -> Result<SimStream> {
+        self.check_device(device)?;
+        Ok(SimStream::new(self.clone(), device, RawStream::PER_THREAD))
     }
 
     /// Runs all queued work, on destroyed streams too.
@@ -139,7 +162,11 @@ impl SimDriver {
     pub fn ledger(&self) -> Ledger {
         let state = self.state();
         Ledger {
-            events: state.queues.event_count(),
+            events: state.events.len(),
+            streams: state.queues.stream_count(),
+            graphs: state.captures.graph_count(),
+            changed_modes: state.captures.changed_modes(),
+            capture_queries: state.capture_queries,
             contexts: state.retained.len(),
             calls: state.calls,
             waits: state.waits,
@@ -157,6 +184,15 @@ impl SimDriver {
         self.state().current_device()
     }
 
+    /// Runs `work` with a device's context current on this thread.
+    pub fn with_context<T>(&self, device: usize, work: impl FnOnce() -> T) -> Result<T> {
+        self.check_device(device)?;
+        self.state().push_device(device);
+        let result = work();
+        self.state().pop_device();
+        Ok(result)
+    }
+
     fn check_device(&self, ordinal: usize) -> Result<()> {
         let count = self.0.config.devices;
         if ordinal < count { Ok(()) } else { Err(Error::NoSuchDevice { ordinal, count }) }
@@ -170,6 +206,15 @@ impl SimDriver {
 impl State {
     fn current_device(&self) -> Option<usize> {
         self.current.get(&thread::current().id())?.last().copied()
+    }
+
+    fn push_device(&mut self, device: usize) {
+        self.current.entry(thread::current().id()).or_default().push(device);
+    }
+
+    fn pop_device(&mut self) {
+        self.current.get_mut(&thread::current().id()).map(Vec::pop);
+        self.current.retain(|_, stack| !stack.is_empty());
     }
 }
 

@@ -1,10 +1,11 @@
-//! The work queued on simulated streams, and the events between it.
+//! The work queued on simulated streams, and the order between it.
 
 use std::collections::{HashMap, VecDeque};
+use std::thread::{self, ThreadId};
 
-use super::{Answer, Refusal, require};
-use crate::driver::{RawEvent, RawStream};
-use crate::error::code::{INVALID_HANDLE, INVALID_VALUE};
+use super::{Answer, Refusal};
+use crate::driver::RawStream;
+use crate::error::code::INVALID_HANDLE;
 use crate::units::Span;
 
 /// Above the handles with special meanings.
@@ -14,19 +15,48 @@ const FIRST_HANDLE: usize = 0x100;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum QueueId {
     Legacy { device: usize },
+    PerThread { device: usize, thread: ThreadId },
     Created { device: usize, serial: u64 },
 }
 
 impl QueueId {
     pub fn device(self) -> usize {
-        let (Self::Legacy { device } | Self::Created { device, .. }) = self;
+        let (Self::Legacy { device }
+        | Self::PerThread { device, .. }
+        | Self::Created { device, .. }) = self;
         device
+    }
+
+    /// The legacy stream and the per-thread ones wait for each other. Created ones are non-blocking.
+    pub fn is_blocked_by(self, other: Self) -> bool {
+        use QueueId::{Legacy, PerThread};
+        let is_pair = matches!(
+            (self, other),
+            (Legacy { .. }, PerThread { .. }) | (PerThread { .. }, Legacy { .. })
+        );
+        is_pair && self.device() == other.device()
     }
 }
 
-/// The place in a stream that is reached once it has done this many pieces of work.
-#[derive(Clone, Copy)]
-pub(super) struct Position(QueueId, u64);
+/// For each stream, the serial of the last work that must have run. It includes all that such work
+/// waits for in turn.
+#[derive(Clone, Default)]
+pub(super) struct Position(HashMap<QueueId, u64>);
+
+impl Position {
+    fn include(&mut self, id: QueueId, serial: u64) {
+        let last = self.0.entry(id).or_default();
+        *last = serial.max(*last);
+    }
+
+    fn merge(&mut self, other: &Self) {
+        other.0.iter().for_each(|(&id, &serial)| self.include(id, serial));
+    }
+
+    fn is_after(&self, id: QueueId, serial: u64) -> bool {
+        self.0.get(&id).is_some_and(|&last| last >= serial)
+    }
+}
 
 /// A kernel, reduced to the memory that it touches.
 pub(super) struct Work {
@@ -35,27 +65,35 @@ pub(super) struct Work {
     pub writes: bool,
 }
 
-#[derive(Default)]
-pub(super) struct Queue {
-    pub work: VecDeque<Work>,
-    /// While set, a host that waits for this stream blocks.
-    pub is_paused: bool,
-    done: u64,
+impl Work {
+    fn clashes_with(&self, other: &Self) -> bool {
+        let meets = |own: &Span| other.physical.iter().any(|piece| piece.overlap(*own).is_some());
+        (self.writes || other.writes) && self.physical.iter().any(meets)
+    }
 }
 
-impl Queue {
-    pub fn advance(&mut self, pieces: usize) {
-        self.done += self.work.drain(..pieces.min(self.work.len())).count() as u64;
-    }
+struct Queued {
+    work: Work,
+    serial: u64,
+    /// Reached when this has run.
+    end: Position,
+}
+
+#[derive(Default)]
+struct Queue {
+    work: VecDeque<Queued>,
+    /// What the next work will come after.
+    end: Position,
+    /// While set, a host that waits for this stream blocks.
+    is_paused: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Queues {
+    /// A stream that is not here is idle.
     queues: HashMap<QueueId, Queue>,
     /// By handle, from [`FIRST_HANDLE`].
     streams: Vec<Option<QueueId>>,
-    /// Each event's device, and its place once it has been recorded.
-    events: HashMap<RawEvent, (usize, Option<Position>)>,
     serial: u64,
 }
 
@@ -74,100 +112,127 @@ impl Queues {
     pub fn destroy_stream(&mut self, stream: RawStream) -> Answer {
         let slot = stream.0.checked_sub(FIRST_HANDLE).and_then(|slot| self.streams.get_mut(slot));
         let id = slot.and_then(Option::take).ok_or_else(no_such_stream)?;
-        self.queue(id).is_paused = false;
-        self.queues.retain(|&id, queue| {
-            let is_named = matches!(id, QueueId::Legacy { .. }) || self.streams.contains(&Some(id));
-            is_named || !queue.work.is_empty()
-        });
+        self.set_paused(id, false);
         Ok(())
     }
 
-    /// The stream that a handle names while `device`'s context is current.
+    pub fn stream_count(&self) -> usize {
+        self.streams.iter().flatten().count()
+    }
+
+    /// The stream that a handle names on this thread, while `device`'s context is current.
     pub fn find(&self, stream: RawStream, device: usize) -> Answer<QueueId> {
-        if matches!(stream, RawStream::NULL | RawStream::LEGACY) {
-            return Ok(QueueId::Legacy { device });
+        match stream {
+            RawStream::NULL | RawStream::LEGACY => Ok(QueueId::Legacy { device }),
+            RawStream::PER_THREAD => {
+                Ok(QueueId::PerThread { device, thread: thread::current().id() })
+            }
+            _ => self.find_created(stream),
         }
+    }
+
+    pub fn find_created(&self, stream: RawStream) -> Answer<QueueId> {
         let slot = stream.0.checked_sub(FIRST_HANDLE).and_then(|slot| self.streams.get(slot));
         slot.copied().flatten().ok_or_else(no_such_stream)
     }
 
-    pub fn queue(&mut self, id: QueueId) -> &mut Queue {
-        self.queues.entry(id).or_default()
+    pub fn set_paused(&mut self, id: QueueId, is_paused: bool) {
+        self.queues.entry(id).or_default().is_paused = is_paused;
+        self.forget_the_past();
     }
 
-    pub fn finish_all(&mut self) {
-        self.queues.values_mut().for_each(|queue| queue.advance(usize::MAX));
+    pub fn len(&self, id: QueueId) -> usize {
+        self.queues.get(&id).map_or(0, |queue| queue.work.len())
+    }
+
+    /// Queues work. Says whether it races: whether it clashes with work that it doesn't come after.
+    pub fn push(&mut self, id: QueueId, work: Work) -> bool {
+        let mut end = self.end(id);
+        let races = self.queues.iter().any(|(&other, queue)| {
+            let mut unordered =
+                queue.work.iter().rev().take_while(|it| !end.is_after(other, it.serial));
+            unordered.any(|old| old.work.clashes_with(&work))
+        });
+        self.serial += 1;
+        end.include(id, self.serial);
+        let queue = self.queues.entry(id).or_default();
+        queue.end = end.clone();
+        queue.work.push_back(Queued { work, serial: self.serial, end });
+        races
+    }
+
+    pub fn make_wait(&mut self, id: QueueId, position: &Position) {
+        self.queues.entry(id).or_default().end.merge(position);
     }
 
     pub fn is_in_use(&self, addresses: Span) -> bool {
         let mut queued = self.queues.values().flat_map(|queue| &queue.work);
-        queued.any(|work| work.addresses.overlap(addresses).is_some())
+        queued.any(|queued| queued.work.addresses.overlap(addresses).is_some())
     }
 
-    /// Whether another stream's queued work touches the same bytes, and either of the two writes.
-    pub fn would_race(&self, stream: QueueId, new: &Work) -> bool {
-        let others = self.queues.iter().filter(|&(&id, _)| id != stream);
-        others
-            .flat_map(|(_, queue)| &queue.work)
-            .filter(|old| old.writes || new.writes)
-            .flat_map(|old| &old.physical)
-            .any(|old| new.physical.iter().any(|piece| piece.overlap(*old).is_some()))
-    }
-
-    /// The ends of all the work on a device.
-    pub fn ends(&self, device: usize) -> Vec<Position> {
-        self.queues.keys().filter(|id| id.device() == device).map(|&id| self.end(id)).collect()
-    }
-
-    pub fn end(&self, id: QueueId) -> Position {
-        Position(id, self.queues.get(&id).map_or(0, |queue| queue.done + queue.work.len() as u64))
-    }
-
-    pub fn has_reached(&self, Position(id, count): Position) -> bool {
-        self.queues.get(&id).is_none_or(|queue| queue.done >= count)
-    }
-
-    /// Runs a stream as far as `position`, unless it is paused. Says whether it is there.
-    pub fn run_to(&mut self, position @ Position(id, count): Position) -> bool {
-        if let Some(queue) = self.queues.get_mut(&id).filter(|queue| !queue.is_paused) {
-            queue.advance(count.saturating_sub(queue.done) as usize);
+    /// Where an event that is recorded now stands.
+    pub fn end(&mut self, id: QueueId) -> Position {
+        let end = self.end_of_all(|other| other == id || id.is_blocked_by(other));
+        if !end.0.is_empty() {
+            self.make_wait(id, &end);
         }
-        self.has_reached(position)
+        end
     }
 
-    pub fn create_event(&mut self, device: usize) -> RawEvent {
-        self.serial += 1;
-        let event = RawEvent(self.serial as usize);
-        self.events.insert(event, (device, None));
-        event
+    pub fn end_of_all(&self, is_chosen: impl Fn(QueueId) -> bool) -> Position {
+        let mut end = Position::default();
+        self.queues.iter().filter(|(id, _)| is_chosen(**id)).for_each(|(_, it)| end.merge(&it.end));
+        end
     }
 
-    pub fn destroy_event(&mut self, event: RawEvent) -> Answer {
-        self.events.remove(&event).map(drop).ok_or_else(no_such_event)
+    pub fn has_reached(&self, position: &Position) -> bool {
+        self.short_of(position).next().is_none()
     }
 
-    pub fn record(&mut self, event: RawEvent, stream: QueueId) -> Answer {
-        let end = self.end(stream);
-        let (device, position) = self.events.get_mut(&event).ok_or_else(no_such_event)?;
-        require(*device == stream.device(), INVALID_HANDLE, "the stream is another device's")?;
-        *position = Some(end);
-        Ok(())
+    /// Runs the streams as far as `position`, unless one is paused. Says whether they are there.
+    pub fn try_run_to(&mut self, position: &Position) -> bool {
+        let is_free = !self.short_of(position).any(|queue| queue.is_paused);
+        if is_free {
+            self.run_to(position);
+        }
+        is_free
     }
 
-    pub fn position(&self, event: RawEvent) -> Answer<Position> {
-        let (_, position) = self.events.get(&event).ok_or_else(no_such_event)?;
-        position.ok_or_else(|| Refusal::rule(INVALID_VALUE, "the event was never recorded"))
+    /// Runs the stream's next few pieces of work, and all that they wait for.
+    pub fn advance(&mut self, id: QueueId, pieces: usize) {
+        let Some((queue, last)) = self.queues.get(&id).zip(pieces.checked_sub(1)) else { return };
+        self.run_to(&queue.work.get(last).map_or(&queue.end, |queued| &queued.end).clone());
     }
 
-    pub fn event_count(&self) -> usize {
-        self.events.len()
+    pub fn finish_all(&mut self) {
+        self.run_to(&self.end_of_all(|_| true));
+    }
+
+    fn run_to(&mut self, position: &Position) {
+        for (&id, queue) in &mut self.queues {
+            let count = queue.work.partition_point(|queued| position.is_after(id, queued.serial));
+            queue.work.drain(..count);
+        }
+        self.forget_the_past();
+    }
+
+    fn short_of(&self, position: &Position) -> impl Iterator<Item = &Queue> {
+        position.0.iter().filter_map(|(id, &last)| {
+            self.queues.get(id).filter(|it| it.work.front().is_some_and(|next| next.serial <= last))
+        })
+    }
+
+    /// Keeps positions short, and dead streams from piling up.
+    fn forget_the_past(&mut self) {
+        let fronts = self.queues.iter().filter_map(|(&id, it)| Some((id, it.work.front()?.serial)));
+        let fronts: HashMap<_, _> = fronts.collect();
+        self.queues.retain(|_, queue| {
+            queue.end.0.retain(|id, last| fronts.get(id).is_some_and(|next| next <= last));
+            queue.is_paused || !queue.end.0.is_empty()
+        });
     }
 }
 
 fn no_such_stream() -> Refusal {
     Refusal::rule(INVALID_HANDLE, "no such stream")
-}
-
-fn no_such_event() -> Refusal {
-    Refusal::rule(INVALID_HANDLE, "no such event")
 }

@@ -1,7 +1,7 @@
 //! The other tests trust the simulated driver to notice mistakes. These make each one on purpose.
 
 use super::*;
-use crate::driver::{Driver, Outcome, RawChunk};
+use crate::driver::{CaptureMode, Driver, Outcome, RawChunk};
 use crate::error::code::*;
 use crate::units::{MIB, Span};
 
@@ -29,6 +29,22 @@ impl Bench {
         self.sim.map(self.mib(offset, 8), self.chunk).unwrap();
         self.sim.set_access(self.mib(offset, 8), 0).unwrap();
         self.mib(offset, 8).start.0
+    }
+
+    fn in_context() -> Self {
+        let bench = Self::new();
+        bench.sim.push_context(bench.sim.retain_primary_context(0).unwrap()).unwrap();
+        bench
+    }
+
+    fn event_on(&self, stream: &SimStream) -> RawEvent {
+        let event = self.sim.create_event().unwrap();
+        self.sim.record_event(event, self.raw(stream)).unwrap();
+        event
+    }
+
+    fn raw(&self, stream: &SimStream) -> RawStream {
+        stream.raw_on(&self.sim, 0).unwrap()
     }
 
     #[track_caller]
@@ -134,8 +150,7 @@ fn catches_wrong_contents_and_bad_addresses() {
 
 #[test]
 fn catches_a_block_across_two_segments() {
-    let bench = Bench::new();
-    bench.sim.push_context(bench.sim.retain_primary_context(0).unwrap()).unwrap();
+    let bench = Bench::in_context();
     let low = bench.sim.allocate_segment(MIB).unwrap();
     assert_eq!(bench.sim.allocate_segment(MIB), Ok(low + MIB));
     bench.sim.stream(0).unwrap().write(low.0, 2 * MIB, 1);
@@ -144,19 +159,18 @@ fn catches_a_block_across_two_segments() {
 
 #[test]
 fn a_destroyed_streams_handle_is_refused_and_then_used_again() {
-    let bench = Bench::new();
+    let bench = Bench::in_context();
     let sim = &bench.sim;
-    sim.push_context(sim.retain_primary_context(0).unwrap()).unwrap();
     let old = sim.stream(0).unwrap();
     let (raw, event) = (old.raw_on(sim, 0).unwrap(), sim.create_event().unwrap());
     old.write(bench.reserved.start.0, 512, 1);
     sim.record_event(event, raw).unwrap();
     drop(old);
-    assert!(sim.stream_is_idle(raw).is_err());
+    assert!(sim.is_capturing(raw).is_err());
     bench.assert_violation("no such stream");
     let new = sim.stream(0).unwrap();
     assert_eq!(new.raw_on(sim, 0), Some(raw));
-    assert_eq!((sim.stream_is_idle(raw), sim.event_has_passed(event)), (Ok(true), Ok(false)));
+    assert_eq!((new.queued(), sim.event_has_passed(event)), (0, Ok(false)));
     sim.wait_for_event(event).unwrap();
     assert_eq!((sim.event_has_passed(event), sim.ledger().waits), (Ok(true), 1));
 }
@@ -172,4 +186,98 @@ fn a_fault_strikes_the_chosen_calls() {
     assert_eq!([create(), create()], [Some(801); 2]);
     sim.clear_faults();
     assert_eq!(create(), None);
+}
+
+#[test]
+fn a_wait_orders_just_what_came_before_it() {
+    let bench = Bench::in_context();
+    let ([a, b, c], base) = ([0; 3].map(|_| bench.sim.stream(0).unwrap()), bench.reserved.start.0);
+    a.write(base, 8, 1);
+    b.wait_for(&a);
+    c.wait_for(&b);
+    a.write(base + 8, 8, 2);
+    let event = bench.event_on(&c);
+    c.check(base, 8, 1);
+    assert_eq!(bench.sim.event_has_passed(event), Ok(false));
+    c.check(base + 8, 8, 2);
+    bench.assert_violation("another stream");
+    c.advance(1);
+    assert_eq!((a.queued(), bench.sim.event_has_passed(event)), (1, Ok(true)));
+}
+
+#[test]
+fn per_thread_streams_are_ordered_only_through_the_legacy_one() {
+    let bench = Bench::in_context();
+    let (own, base) = (bench.sim.per_thread_stream(0).unwrap(), bench.reserved.start.0);
+    let write_elsewhere = || thread::scope(|scope| drop(scope.spawn(|| own.write(base, 8, 1))));
+    write_elsewhere();
+    bench.event_on(&bench.sim.default_stream(0).unwrap());
+    own.write(base, 8, 2);
+    assert!(bench.sim.violations().is_empty());
+    write_elsewhere();
+    bench.assert_violation("another stream");
+}
+
+/// The rules are those of driver 580.
+#[test]
+fn catches_each_call_that_breaks_a_capture() {
+    type Mistake = fn(&Bench, &SimStream, RawEvent) -> Outcome;
+    let mistakes: [(Mistake, u32, bool); 7] = [
+        (|b, _, _| b.sim.allocate_segment(512).map(drop), 900, true),
+        (|b, _, outside| b.sim.event_has_passed(outside).map(drop), 900, true),
+        (|b, _, outside| b.sim.wait_for_event(outside), 900, true),
+        (|b, _, _| b.sim.synchronize_context(), 900, false),
+        (|b, captured, outside| b.sim.make_stream_wait(b.raw(captured), outside), 905, false),
+        (|b, _, outside| b.sim.record_event(outside, RawStream::LEGACY), 906, false),
+        (|b, captured, _| b.sim.event_has_passed(b.event_on(captured)).map(drop), 907, false),
+    ];
+    for (mistake, code, is_allowed_if_relaxed) in mistakes {
+        for mode in [captures::GLOBAL, CaptureMode::RELAXED] {
+            let bench = Bench::in_context();
+            let captured = bench.sim.per_thread_stream(0).unwrap();
+            let outside = bench.event_on(&captured);
+            captured.begin_capture();
+            bench.sim.exchange_capture_mode(mode).unwrap();
+            let refusal = mistake(&bench, &captured, outside).err().map(|error| error.code);
+            let survives = is_allowed_if_relaxed && mode == CaptureMode::RELAXED;
+            assert_eq!((refusal, captured.end_capture()), ((!survives).then_some(code), survives));
+            assert_eq!(bench.sim.violations().len(), usize::from(!survives));
+        }
+    }
+}
+
+#[test]
+fn only_a_capture_in_global_mode_binds_other_threads() {
+    for (mode, survives) in [(captures::GLOBAL, false), (CaptureMode::THREAD_LOCAL, true)] {
+        let bench = Bench::in_context();
+        let stream = bench.sim.stream(0).unwrap();
+        let event = bench.event_on(&stream);
+        bench.sim.begin_capture(bench.raw(&stream), mode).unwrap();
+        thread::scope(|scope| drop(scope.spawn(|| bench.sim.event_has_passed(event))));
+        assert_eq!(stream.end_capture(), survives);
+    }
+}
+
+#[test]
+fn catches_a_race_in_a_graph_a_loose_fork_and_a_launch_over_nothing() {
+    let bench = Bench::in_context();
+    let ([origin, fork], base) =
+        ([0; 2].map(|_| bench.sim.stream(0).unwrap()), bench.reserved.start.0);
+    origin.begin_capture();
+    origin.write(base, 8, 1);
+    fork.wait_for(&origin);
+    fork.check(base, 8, 1);
+    assert!(bench.sim.violations().is_empty());
+    origin.write(base, 8, 2);
+    bench.assert_violation("another stream of the capture");
+    assert_eq!(bench.sim.end_capture(bench.raw(&origin)).unwrap_err().code, CAPTURE_UNJOINED);
+
+    origin.begin_capture();
+    origin.write(base, 8, 3);
+    let graph = bench.sim.end_capture(bench.raw(&origin)).unwrap();
+    let executable = bench.sim.instantiate(graph).unwrap();
+    bench.sim.unmap(bench.mib(0, 8)).unwrap();
+    assert!(bench.sim.violations().is_empty());
+    bench.sim.launch(executable, bench.raw(&origin)).unwrap();
+    bench.assert_violation("not mapped");
 }

@@ -3,111 +3,38 @@
 //! The model knows which blocks are live. The simulated driver knows the physical bytes behind
 //! them, and every block is written when it is allocated and read when it is freed.
 
-use cuvmm::sim::{Calls, Fault, SimConfig};
-use cuvmm::{Allocator, Backend, Block, Error, OutOfMemory, Slack};
+mod graphs;
+mod steps;
+
+use cuvmm::sim::SimConfig;
+use cuvmm::{Allocator, Backend, Block, Error, OutOfMemory};
 use proptest::prelude::*;
-use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
+use self::graphs::Captured;
+use self::steps::*;
 use crate::rig::*;
-
-const LANES: usize = 3;
-
-#[derive(Clone, Debug)]
-enum Step {
-    Allocate {
-        lane: usize,
-        bytes: usize,
-        align: usize,
-    },
-    Free(Index),
-    /// Frees a block and asks for its size again, which must need no driver.
-    Recycle(Index),
-    Advance {
-        lane: usize,
-        kernels: usize,
-    },
-    /// Drops a stream with its work queued, and makes another.
-    Replace {
-        lane: usize,
-    },
-    Trim {
-        target: usize,
-    },
-    Inject(Fault),
-    Heal,
-}
-
-#[derive(Clone, Debug)]
-struct Machine {
-    backend: Backend,
-    granule: usize,
-    device_bytes: usize,
-    max_reservation: usize,
-    limit: usize,
-    slack: Slack,
-    chunk_size: Option<usize>,
-}
-
-fn machines() -> impl Strategy<Value = Machine> {
-    let sizes = (select(&[256 * MIB, 80 * GIB]), select(&[128 * MIB, usize::MAX]));
-    let settings = (
-        select(&[151 * MIB, 400 * MIB, usize::MAX]),
-        select(&[Slack::Fraction(0.0), Slack::Fraction(0.01), Slack::Unlimited]),
-        select(&[None, Some(6 * MIB), Some(32 * MIB)]),
-    );
-    let backends = select(&[Backend::Vmm, Backend::Vmm, Backend::Fallback]);
-    (backends, select(&[64 * KIB, 2 * MIB, 2 * MIB]), sizes, settings).prop_map(
-        |(backend, granule, (device_bytes, max_reservation), (limit, slack, chunk_size))| Machine {
-            backend,
-            granule,
-            device_bytes,
-            max_reservation,
-            limit,
-            slack,
-            chunk_size,
-        },
-    )
-}
-
-fn steps() -> impl Strategy<Value = Step> {
-    let sizes = prop_oneof![1..2 * KIB, 1..2 * MIB, 1..60 * MIB, (1..8usize).prop_map(|n| n << 22)];
-    let aligns = prop_oneof![5 => Just(512), 1 => (0..26).prop_map(|power| 1usize << power)];
-    // Events and contexts that the driver never takes back would count as leaks.
-    let lasting = Calls::all() - Calls::CONTEXT - Calls::EVENT;
-    let codes = select(&[OUT_OF_MEMORY, UNKNOWN]);
-    let faults = (any::<u32>(), codes, 0..20u64, any::<bool>()).prop_map(
-        move |(bits, code, spared, once)| {
-            let calls = Calls::from_bits_truncate(bits);
-            if once {
-                Fault::new(calls, code).after(spared).once()
-            } else {
-                Fault::new(calls & lasting, code).after(spared)
-            }
-        },
-    );
-    prop_oneof![
-        30 => (0..LANES, sizes, aligns)
-            .prop_map(|(lane, bytes, align)| Step::Allocate { lane, bytes, align }),
-        25 => any::<Index>().prop_map(Step::Free),
-        3 => any::<Index>().prop_map(Step::Recycle),
-        10 => (0..LANES, 0..12usize).prop_map(|(lane, kernels)| Step::Advance { lane, kernels }),
-        2 => (0..LANES).prop_map(|lane| Step::Replace { lane }),
-        1 => prop_oneof![Just(0), 0..300 * MIB].prop_map(|target| Step::Trim { target }),
-        1 => faults.prop_map(Step::Inject),
-        4 => Just(Step::Heal),
-    ]
-}
 
 struct Live {
     block: Block,
     lane: Lane,
     /// What was written to it. No other block ever held the same.
     value: u64,
+    origin: Origin,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    /// Only its own stream has used it, so its free needs no fence.
+    Plain,
+    Shared,
+    /// Each launch of a graph writes it again.
+    Graph,
 }
 
 struct Model {
     live: Vec<Live>,
+    graphs: Vec<Captured>,
     lanes: [Lane; LANES],
     machine: Machine,
     last_value: u64,
@@ -132,6 +59,7 @@ impl Model {
         );
         Self {
             live: Vec::new(),
+            graphs: Vec::new(),
             lanes: [0; LANES].map(|_| rig.lane()),
             machine,
             last_value: 0,
@@ -146,16 +74,17 @@ impl Model {
     fn perform(&mut self, step: Step) {
         match step {
             Step::Allocate { lane, bytes, align } => {
-                let Lane { queue, stream } = &self.lanes[lane];
-                self.allocate(Lane { queue: queue.clone(), stream: stream.clone() }, bytes, align);
+                self.allocate(self.lanes[lane].clone(), bytes, align);
             }
-            Step::Free(_) | Step::Recycle(_) if self.live.is_empty() => {}
+            Step::Free(_) | Step::Recycle(_) | Step::Share { .. } if self.live.is_empty() => {}
             Step::Free(which) => drop(self.free(which.index(self.live.len()))),
             Step::Recycle(which) => {
                 let before = self.rig.stats().chunks;
-                let (lane, bytes) = self.free(which.index(self.live.len()));
+                let which = which.index(self.live.len());
+                let is_plain = self.live[which].origin == Origin::Plain;
+                let (lane, bytes) = self.free(which);
                 // A small block that was lodged in the large pool is not asked for there again.
-                let is_sure = bytes > MIB && !self.is_faulty;
+                let is_sure = is_plain && bytes > MIB && !self.is_faulty;
                 let is_served = self.allocate(lane, bytes, 512);
                 assert!(!is_sure || is_served && self.rig.stats().chunks.mapped == before.mapped);
             }
@@ -166,6 +95,23 @@ impl Model {
                 Ok(_) => assert!(self.rig.held() <= target.max(self.most_pinned())),
                 Err(error) => assert!(self.is_faulty, "{error}"),
             },
+            Step::Share { block, lane } => {
+                let (which, user) = (block.index(self.live.len()), &self.lanes[lane]);
+                let Live { block, lane, value, origin } = &mut self.live[which];
+                if *origin != Origin::Graph {
+                    *origin = Origin::Shared;
+                    self.rig.record_stream(block, &user.stream).unwrap();
+                    user.queue.wait_for(&lane.queue);
+                    user.queue.check(block.address(), block.len(), *value);
+                }
+            }
+            Step::Capture(script) => self.capture(script),
+            Step::Launch(_) | Step::DropGraph(_) if self.graphs.is_empty() => {}
+            Step::Launch(which) => {
+                let launched = try_launch(&which.get(&self.graphs).graph);
+                assert!(launched.is_ok() || self.is_faulty);
+            }
+            Step::DropGraph(which) => drop(self.graphs.swap_remove(which.index(self.graphs.len()))),
             Step::Inject(fault) => {
                 // Two faults at once could fail a clean-up and its second try.
                 self.rig.sim.clear_faults();
@@ -196,24 +142,33 @@ impl Model {
         };
         assert!(!is_roomy || self.rig.sim.ledger().waits == waits, "waited with room to grow");
         assert_eq!((block.address() % align.max(512) as u64, block.len()), (0, bytes));
-        self.last_value += 1;
-        lane.queue.write(block.address(), bytes, self.last_value);
-        self.live.push(Live { block, lane, value: self.last_value });
+        self.adopt(block, lane, Origin::Plain);
         true
     }
 
+    /// Writes a new block, and gives its address.
+    fn adopt(&mut self, block: Block, lane: Lane, origin: Origin) -> u64 {
+        let address = block.address();
+        self.last_value += 1;
+        lane.queue.write(address, block.len(), self.last_value);
+        self.live.push(Live { block, lane, value: self.last_value, origin });
+        address
+    }
+
     fn free(&mut self, which: usize) -> (Lane, usize) {
-        let Live { block, lane, value } = self.live.swap_remove(which);
+        let Live { block, lane, value, origin } = self.live.swap_remove(which);
         let bytes = block.len();
         lane.queue.check(block.address(), bytes, value);
-        self.rig.without_driver_calls(|| self.rig.free(block).unwrap());
+        let before = self.rig.all_calls();
+        self.rig.free(block).unwrap();
+        assert!(origin != Origin::Plain || self.rig.all_calls() == before);
         (lane, bytes)
     }
 
     fn assert_truly_full(&self, figures: &OutOfMemory, bytes: usize, align: usize) {
         let (live, held) = (self.allocated(), self.rig.held());
         assert_eq!((figures.requested, figures.live, figures.held), (bytes, live, held));
-        assert_eq!(figures.live + figures.cached + figures.pending, held);
+        assert_eq!(figures.live + figures.cached + figures.pending + figures.in_graphs, held);
         if live + bytes.next_multiple_of(512) <= self.capacity() {
             let needed = match self.machine.backend {
                 Backend::Vmm => bytes.next_multiple_of(self.machine.granule),
@@ -223,13 +178,16 @@ impl Model {
         }
     }
 
-    /// The most that the live blocks can keep from being released.
+    /// The most that the live blocks and the graphs can keep from being released.
     fn most_pinned(&self) -> usize {
         let beside_each = match self.machine.backend {
             Backend::Vmm => 2 * self.machine.chunk_size.unwrap_or(8 * MIB),
             _ => 96 * MIB,
         };
-        self.allocated() + self.live.len() * beside_each
+        let consumed = self.graphs.iter().flat_map(|graph| &graph.consumed);
+        let pools = if self.graphs.is_empty() { 0 } else { self.rig.stats().graph_pools.current };
+        let kept: usize = consumed.map(|bytes| bytes + beside_each).sum();
+        self.allocated() + self.live.len() * beside_each + kept + pools
     }
 
     fn capacity(&self) -> usize {
@@ -292,6 +250,7 @@ proptest! {
             model.check();
         }
         if frees_at_the_end {
+            model.graphs.clear();
             while !model.live.is_empty() {
                 model.free(0);
             }

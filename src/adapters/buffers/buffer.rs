@@ -1,0 +1,94 @@
+//! The owner of typed memory.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use super::storage::Storage;
+use super::view::{View, ViewMut};
+use crate::error::Result;
+
+/// Elements of `T` in device memory, freed on drop. [`StreamAllocator`] makes them.
+///
+/// It goes wherever cudarc takes device memory: copies, memset, kernel arguments and cuBLAS. It
+/// keeps its allocator and its stream alive.
+///
+/// # On other streams
+///
+/// Where cudarc names the stream, as in copies and cuBLAS calls, a use on another stream waits for
+/// the uses that it clashes with, and the memory is not reused before it has run.
+///
+/// A kernel launch names none, and is taken to be on the buffer's own stream. To launch on another,
+/// call [`record_stream`](Self::record_stream), and order the two with `CudaStream::join`.
+///
+/// [`StreamAllocator`]: crate::StreamAllocator
+pub struct Buffer<T> {
+    pub(super) storage: Storage,
+    /// A kernel argument is a reference to this.
+    pub(super) address: u64,
+    pub(super) len: usize,
+    element: PhantomData<fn(T) -> T>,
+}
+
+impl<T> Buffer<T> {
+    pub(super) fn new(storage: Storage, len: usize) -> Self {
+        Self { address: storage.address(), storage, len, element: PhantomData }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The `CUdeviceptr`, or 0 if it takes no memory. Uses through it are not seen or ordered.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Says that `stream` uses the buffer, now or at any time until it is dropped.
+    ///
+    /// The memory is then not reused before `stream` has run all that it had at the drop. This
+    /// makes no stream wait for another.
+    pub fn record_stream(&self, stream: &Arc<CudaStream>) -> Result<()> {
+        self.storage.record_stream(stream)
+    }
+
+    /// All of it, to read.
+    pub fn as_view(&self) -> View<'_, T> {
+        View::new(&self.storage, self.address, self.len)
+    }
+
+    /// All of it, to write.
+    pub fn as_view_mut(&mut self) -> ViewMut<'_, T> {
+        ViewMut::new(self.as_view())
+    }
+
+    /// A range of its elements, to read.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
+        self.as_view().slice(range)
+    }
+
+    /// A range of its elements, to write.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+        self.slice(range).map(ViewMut::new)
+    }
+
+    /// The elements before `middle`, and the rest.
+    pub fn split_at_mut(&mut self, middle: usize) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {
+        ViewMut::halves(self.as_view(), middle)
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_view().describe("Buffer", f)
+    }
+}

@@ -1,0 +1,101 @@
+//! Lending memory to code that insists on cudarc's own types.
+
+#![allow(unsafe_code)]
+
+use std::mem::ManuallyDrop;
+
+use cudarc::driver::{CudaSlice, CudaViewMut, DevicePtrMut};
+
+use super::order::Access;
+use super::{Buffer, View, ViewMut};
+use crate::adapters::cudarc::failure;
+use crate::error::Result;
+
+/// A slice over memory that it doesn't own, which is leaked rather than freed, on a panic too.
+struct Loan<T>(ManuallyDrop<CudaSlice<T>>);
+
+impl<T> Loan<T> {
+    /// It must end before the borrow behind `view` does.
+    fn of(view: View<'_, T>, access: Access) -> Result<Self> {
+        let stream = &view.storage.home.cuda;
+        // cudarc panics below if it can't make an event, as it can't after any unreported error.
+        stream.context().new_event(None).map_err(failure("cuEventCreate"))?;
+        view.storage.use_unseen(access);
+        stream.context().check_err().map_err(failure("cuStreamWaitEvent"))?;
+        // SAFETY: the range is allocated while `view` is borrowed, and the slice is never dropped.
+        let slice = unsafe { stream.upgrade_device_ptr(view.address, view.len) };
+        let mut loan = Self(ManuallyDrop::new(slice));
+        // To cudarc this is a write, so it makes other streams wait for what is queued so far.
+        drop(loan.0.device_ptr_mut(stream));
+        Ok(loan)
+    }
+}
+
+impl<T> Drop for Loan<T> {
+    /// Leaking makes the buffer's stream wait for the uses that cudarc has tracked.
+    fn drop(&mut self) {
+        // SAFETY: this is the field's last use.
+        unsafe { ManuallyDrop::take(&mut self.0) }.leak();
+    }
+}
+
+impl<T> View<'_, T> {
+    /// Lends the range as a `CudaSlice`, whose `as_view` gives a `CudaView`.
+    ///
+    /// During the loan cudarc orders the streams that use it, as it does for its own slices.
+    pub fn with_cuda_slice<R>(&self, borrower: impl FnOnce(&CudaSlice<T>) -> R) -> Result<R> {
+        Ok(borrower(&Loan::of(*self, Access::Read)?.0))
+    }
+}
+
+impl<T> ViewMut<'_, T> {
+    /// Like [`View::with_cuda_slice`], to write.
+    pub fn with_cuda_view_mut<R>(
+        &mut self,
+        borrower: impl FnOnce(CudaViewMut<'_, T>) -> R,
+    ) -> Result<R> {
+        Ok(borrower(Loan::of(self.view, Access::Write)?.0.as_view_mut()))
+    }
+
+    /// Like [`with_cuda_view_mut`](Self::with_cuda_view_mut), for code that takes no view.
+    ///
+    /// # Safety
+    ///
+    /// `borrower` must not assign to the slice, swap it or replace it. cudarc would then free an
+    /// address that it doesn't own.
+    pub unsafe fn with_cuda_slice_mut<R>(
+        &mut self,
+        borrower: impl FnOnce(&mut CudaSlice<T>) -> R,
+    ) -> Result<R> {
+        Ok(borrower(&mut Loan::of(self.view, Access::Write)?.0))
+    }
+}
+
+impl<T> Buffer<T> {
+    /// [`View::with_cuda_slice`] for the whole buffer.
+    pub fn with_cuda_slice<R>(&self, borrower: impl FnOnce(&CudaSlice<T>) -> R) -> Result<R> {
+        self.as_view().with_cuda_slice(borrower)
+    }
+
+    /// [`ViewMut::with_cuda_view_mut`] for the whole buffer.
+    pub fn with_cuda_view_mut<R>(
+        &mut self,
+        borrower: impl FnOnce(CudaViewMut<'_, T>) -> R,
+    ) -> Result<R> {
+        self.as_view_mut().with_cuda_view_mut(borrower)
+    }
+
+    /// [`ViewMut::with_cuda_slice_mut`] for the whole buffer.
+    ///
+    /// # Safety
+    ///
+    /// `borrower` must not assign to the slice, swap it or replace it. cudarc would then free an
+    /// address that it doesn't own.
+    pub unsafe fn with_cuda_slice_mut<R>(
+        &mut self,
+        borrower: impl FnOnce(&mut CudaSlice<T>) -> R,
+    ) -> Result<R> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.as_view_mut().with_cuda_slice_mut(borrower) }
+    }
+}

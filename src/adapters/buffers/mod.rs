@@ -1,0 +1,132 @@
+//! Typed memory for cudarc.
+
+mod order;
+mod storage;
+mod visits;
+
+mod buffer;
+mod loan;
+mod traits;
+mod view;
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaStream, DeviceRepr, HostSlice, ValidAsZeroBits};
+
+pub use self::buffer::Buffer;
+use self::storage::{Home, Storage};
+pub use self::view::{View, ViewMut};
+use super::Graph;
+use super::cudarc::failure;
+use crate::allocator::{Allocator, Stream};
+use crate::error::{Error, Result};
+
+/// An allocator and a cudarc stream together: it makes [`Buffer`]s, under the names that
+/// `CudaStream` has for making slices. Clones are cheap.
+///
+/// ```no_run
+/// use cudarc::driver::CudaContext;
+/// use cuvmm::Allocator;
+///
+/// let stream = CudaContext::new(0)?.new_stream()?;
+/// let memory = Allocator::new(0)?.on(&stream)?;
+///
+/// let ones = memory.clone_htod(&[1.0f32; 4])?;
+/// let mut wide = memory.alloc_zeros::<f32>(6)?;
+/// stream.memcpy_dtod(&ones, &mut wide.slice_mut(1..5)?)?;
+/// assert_eq!(stream.clone_dtoh(&wide)?, [0.0, 1.0, 1.0, 1.0, 1.0, 0.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct StreamAllocator(Arc<Home>);
+
+impl Allocator {
+    /// Typed buffers on a stream of the device's primary context.
+    pub fn on(&self, stream: &Arc<CudaStream>) -> Result<StreamAllocator> {
+        Ok(StreamAllocator(Arc::new(Home { cuda: stream.clone(), stream: self.stream(stream)? })))
+    }
+}
+
+impl StreamAllocator {
+    /// A buffer of `len` elements with undefined contents.
+    ///
+    /// # Safety
+    ///
+    /// The memory holds what its last user left, which need not be valid values of `T`. Each
+    /// element must be written before it is read.
+    #[allow(unsafe_code)]
+    pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<Buffer<T>> {
+        self.unwritten(len)
+    }
+
+    /// A buffer of `len` zeros.
+    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<Buffer<T>> {
+        let mut buffer = self.unwritten(len)?;
+        if buffer.address() != 0 {
+            self.0.cuda.memset_zeros(&mut buffer).map_err(failure("cuMemsetD8Async"))?;
+        }
+        Ok(buffer)
+    }
+
+    /// A buffer with a copy of `host`. In a capture this is refused: each launch would read `host`.
+    pub fn clone_htod<T: DeviceRepr>(
+        &self,
+        host: &(impl HostSlice<T> + ?Sized),
+    ) -> Result<Buffer<T>> {
+        if self.allocator().open_device().is_capturing(self.0.stream.key.raw)? {
+            return Err(Error::Capture("each launch would read the host's slice: copy it before"));
+        }
+        let mut buffer = self.unwritten(host.len())?;
+        if buffer.address() != 0 {
+            self.0.cuda.memcpy_htod(host, &mut buffer).map_err(failure("cuMemcpyHtoDAsync"))?;
+        }
+        Ok(buffer)
+    }
+
+    /// [`Allocator::capture`] on this stream.
+    ///
+    /// ```no_run
+    /// # let stream = cudarc::driver::CudaContext::new(0)?.new_stream()?;
+    /// # let memory = cuvmm::Allocator::new(0)?.on(&stream)?;
+    /// let mut input = memory.alloc_zeros::<u32>(2)?;
+    /// let (graph, output) = memory.capture(|| {
+    ///     let mut output = memory.alloc_zeros::<u32>(3)?;
+    ///     stream.memcpy_dtod(&input, &mut output)?;
+    ///     Ok::<_, Box<dyn std::error::Error>>(output)
+    /// })?;
+    ///
+    /// stream.memcpy_htod(&[7, 8], &mut input)?;
+    /// // SAFETY: the graph uses only buffers, and no other stream does.
+    /// unsafe { graph.launch() }?;
+    /// assert_eq!(stream.clone_dtoh(&output)?, [7, 8, 0]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn capture<T, E: From<Error>>(
+        &self,
+        work: impl FnOnce() -> Result<T, E>,
+    ) -> Result<(Graph, T), E> {
+        self.allocator().capture(&self.0.stream, work)
+    }
+
+    /// The allocator, for its statistics or for other streams.
+    pub fn allocator(&self) -> &Allocator {
+        &self.0.stream.allocator
+    }
+
+    /// The stream, as the allocator's own methods take it.
+    pub fn stream(&self) -> &Stream {
+        &self.0.stream
+    }
+
+    /// The stream, as cudarc takes it.
+    pub fn cuda_stream(&self) -> &Arc<CudaStream> {
+        &self.0.cuda
+    }
+
+    fn unwritten<T>(&self, len: usize) -> Result<Buffer<T>> {
+        // A size that overflows is too large for any device, and is reported as that.
+        let bytes = len.saturating_mul(size_of::<T>());
+        let block = self.allocator().allocate_aligned(bytes, align_of::<T>(), &self.0.stream)?;
+        Ok(Buffer::new(Storage::new(block, self.0.clone()), len))
+    }
+}

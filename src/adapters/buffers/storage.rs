@@ -1,0 +1,219 @@
+//! A buffer's block, and what each use of it on a stream sets in motion.
+//!
+//! A use has two needs. The block must outlast it, which is always seen to. And it must come after
+//! the uses that it clashes with, which is seen to unless cudarc has been told to track nothing.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cudarc::driver::{CudaEvent, CudaStream, SyncOnDrop, sys};
+
+use super::order::{Access, Order};
+use super::visits::{Visitor, Visits};
+use crate::adapters::cudarc::failure;
+use crate::allocator::{Allocator, Stream};
+use crate::block::Block;
+use crate::driver::{Device, Event, Outcome, RawEvent};
+use crate::error::Result;
+use crate::streams::StreamKey;
+
+/// More threads' default streams than this are remembered as one: threads come and go.
+const MOST_THREADS: usize = 64;
+
+const NOTHING_AFTER: SyncOnDrop<'static> = SyncOnDrop::Record(None);
+
+/// The stream that a buffer was allocated on.
+#[derive(Debug)]
+pub(super) struct Home {
+    /// First, so that `stream` has the last reference when it is dropped, and destroys it.
+    pub cuda: Arc<CudaStream>,
+    pub stream: Stream,
+}
+
+/// A stream that has used the buffer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Party {
+    /// The home or a default stream. It is sure to exist, so its event can wait until needed.
+    Lasting(StreamKey),
+    Passing(Visitor),
+}
+
+pub(super) struct Storage {
+    block: Block,
+    pub home: Arc<Home>,
+    order: Mutex<Order<Party>>,
+    visits: Visits,
+}
+
+impl Storage {
+    pub fn new(block: Block, home: Arc<Home>) -> Self {
+        let order = Mutex::new(Order::new(Party::Lasting(home.stream.key)));
+        Self { block, home, order, visits: Visits::default() }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.block.address()
+    }
+
+    pub fn record_stream(&self, stream: &Arc<CudaStream>) -> Result<()> {
+        self.allocator().record_stream(&self.block, &self.allocator().stream(stream)?)
+    }
+
+    /// Prepares for a use on `stream`. The result is to be dropped once that has been queued.
+    pub fn use_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
+        self.try_use_on(stream, access).unwrap_or_else(|_| {
+            // The use goes ahead whatever we say, so the host waits in place of what has failed.
+            let _ = self.wait_on_host(&self.order(), access).map_err(|_| report_failure(stream));
+            SyncOnDrop::sync_stream(stream)
+        })
+    }
+
+    /// Prepares for a use whose stream cudarc doesn't name. It is taken to be the buffer's own, or
+    /// one that this thread is capturing.
+    pub fn use_unseen(&self, access: Access) {
+        let stream = &*self.home.cuda;
+        if !self.may_be_captured() || !self.allocator().lock().hold_for_this_thread(self.block.id())
+        {
+            return drop(self.use_on(stream, access));
+        }
+        let _ = self.order_capture(stream, access).map_err(|_| report_failure(stream));
+    }
+
+    fn try_use_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> Outcome<SyncOnDrop<'a>> {
+        if self.block.is_empty() {
+            return Ok(NOTHING_AFTER);
+        }
+        let visitor @ Visitor { key, .. } = Visitor::of(stream);
+        let is_ours = self.device().owns(visitor.context);
+        let is_home = is_ours && key == self.home.stream.key;
+        if is_home && !self.may_be_captured() {
+            let mut order = self.order();
+            if order.ahead_of(Party::Lasting(key), access).is_empty() {
+                order.note(Party::Lasting(key), access);
+                return Ok(NOTHING_AFTER);
+            }
+        }
+        if is_ours && self.device().is_capturing(key.raw)? {
+            self.hold_for_graph(key, is_home)?;
+            return self.order_capture(stream, access).map(|()| NOTHING_AFTER);
+        }
+
+        let is_lasting = is_home || is_ours && key.is_default();
+        if is_lasting && !is_home {
+            let user = self.allocator().open_default_stream(key.raw);
+            self.allocator().lock().record_stream(self.block.id(), user.id);
+        }
+        if !stream.context().is_event_tracking() {
+            let is_recorded = is_lasting || is_ours && self.record_if_known(key);
+            return Ok(if is_recorded { NOTHING_AFTER } else { SyncOnDrop::sync_stream(stream) });
+        }
+        let user = if is_lasting { Party::Lasting(key) } else { Party::Passing(visitor) };
+        self.order_use(user, stream, access)
+    }
+
+    fn order_use<'a>(
+        &'a self,
+        user: Party,
+        stream: &'a CudaStream,
+        access: Access,
+    ) -> Outcome<SyncOnDrop<'a>> {
+        let (mut order, Visitor { context, key }) = (self.order(), Visitor::of(stream));
+        for event in order.ahead_of(user, access).into_iter().map(|party| self.event_after(party)) {
+            event?.map_or(Ok(()), |event| event.hold_back(key.raw, context))?;
+        }
+        let after = match user {
+            Party::Lasting(_) => NOTHING_AFTER,
+            Party::Passing(_) if stream.context().is_managing_stream_synchronization() => {
+                let event = self.visits.event_for(stream).map_err(failure("cuEventCreate"))?;
+                SyncOnDrop::Record(Some((event, stream)))
+            }
+            // cudarc would record nothing. Once the host has waited, nothing need be remembered.
+            Party::Passing(_) => return Ok(SyncOnDrop::sync_stream(stream)),
+        };
+        order.note(user, access);
+        let is_a_threads = |party| matches!(party, Party::Lasting(key) if key.is_thread_bound());
+        order.merge_readers(MOST_THREADS, is_a_threads, Party::Lasting(StreamKey::LEGACY));
+        Ok(after)
+    }
+
+    fn hold_for_graph(&self, user: StreamKey, is_home: bool) -> Outcome {
+        if is_home {
+            self.allocator().lock().hold_if_captured(self.block.id(), self.home.stream.id);
+        } else if let Some(capture) = self.device().capture_id(user.raw)? {
+            self.allocator().lock().lend_to_capture(self.block.id(), capture);
+        }
+        Ok(())
+    }
+
+    /// A captured stream can't wait for work outside its capture, so the host does. Within a
+    /// capture, the order is that of the caller's forks and joins.
+    fn order_capture(&self, stream: &CudaStream, access: Access) -> Outcome {
+        if stream.context().is_event_tracking() {
+            let (mut order, home) = (self.order(), Party::Lasting(self.home.stream.key));
+            self.wait_on_host(&order, access)?;
+            order.note(home, access);
+            order.note_graph(home, access);
+        }
+        Ok(())
+    }
+
+    fn wait_on_host(&self, order: &Order<Party>, access: Access) -> Outcome {
+        let mut events = order.clashing(access).into_iter().map(|party| self.event_after(party));
+        events.try_for_each(|event| event?.map_or(Ok(()), |event| event.wait()))
+    }
+
+    /// `None` for a stream that is in a capture.
+    fn event_after(&self, party: Party) -> Outcome<Option<Event>> {
+        match party {
+            Party::Lasting(key) => Event::record(self.device(), key.stand_in()),
+            Party::Passing(visitor) => {
+                Ok(self.visits.event_of(visitor).map(|event| adopt(self.device(), event.clone())))
+            }
+        }
+    }
+
+    fn record_if_known(&self, key: StreamKey) -> bool {
+        let mut pools = self.allocator().lock();
+        let known = pools.find_stream(key);
+        known.inspect(|&user| pools.record_stream(self.block.id(), user)).is_some()
+    }
+
+    fn may_be_captured(&self) -> bool {
+        self.allocator().open_captures().load(Ordering::Acquire) > 0 && !self.block.is_empty()
+    }
+
+    fn order(&self) -> MutexGuard<'_, Order<Party>> {
+        self.order.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn allocator(&self) -> &Allocator {
+        &self.home.stream.allocator
+    }
+
+    fn device(&self) -> &Arc<Device> {
+        self.allocator().open_device()
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        let allocator = &self.home.stream.allocator;
+        let events = self.visits.take_events().map(|event| adopt(allocator.open_device(), event));
+        let unfinished: Vec<_> = events.filter(|event| event.has_passed() != Ok(true)).collect();
+        if !unfinished.is_empty() {
+            allocator.lock().free_after(self.block.id(), self.block.len(), unfinished);
+        } else if !self.block.is_empty() {
+            allocator.lock().free(self.block.id(), self.block.len());
+        }
+    }
+}
+
+fn adopt(device: &Arc<Device>, event: Arc<CudaEvent>) -> Event {
+    Event::adopt(device, RawEvent(event.cu_event() as usize), event)
+}
+
+/// cudarc's traits can't fail. As with its own slices, the context's next call returns the error.
+fn report_failure(stream: &CudaStream) {
+    let error = cudarc::driver::DriverError(sys::CUresult::CUDA_ERROR_UNKNOWN);
+    stream.context().record_err::<()>(Err(error));
+}

@@ -1,0 +1,196 @@
+//! Capturing a stream into a graph that keeps its memory.
+
+use std::cell::Cell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering;
+
+use cudarc::driver::sys::{CUgraph, CUgraphExec};
+
+use crate::allocator::{Allocator, Stream};
+use crate::driver::{
+    CaptureId, Device, Event, Executable, Outcome, RawGraph, RawStream, with_second_try,
+};
+use crate::error::{DriverError, Error, Result, code};
+use crate::pools::GraphId;
+use crate::streams::StreamKey;
+
+/// A CUDA graph, with the private pool that its capture allocated from.
+///
+/// The pool's addresses stay valid, and out of everyone else's reach, until its last graph has been
+/// dropped and the launches have run. Blocks that are live then become ordinary ones.
+pub struct Graph {
+    executable: Executable,
+    lease: Lease,
+    /// The driver lets only one thread at a time use a graph.
+    _not_sync: PhantomData<Cell<()>>,
+}
+
+/// Gives back what a graph keeps, when it is dropped.
+struct Lease {
+    stream: Stream,
+    /// `None` keeps it for good.
+    graph: Option<GraphId>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(graph) = self.graph {
+            self.stream.allocator.lock().drop_graph(graph, self.stream.id);
+        }
+    }
+}
+
+impl Allocator {
+    /// Captures what `work` queues on `stream`, and on the streams that it forks and joins.
+    ///
+    /// What is allocated on those streams meanwhile comes from the graph's private pool. Nothing
+    /// runs yet, so such memory holds nothing meaningful before the first launch.
+    ///
+    /// This first waits for `stream`, so that the pool can have the memory that it has cached. The
+    /// capture is in thread-local mode: other threads go on as usual. If `work` fails or panics, or
+    /// the driver refuses the graph, the capture is ended and its memory comes back.
+    pub fn capture<T, E: From<Error>>(
+        &self,
+        stream: &Stream,
+        work: impl FnOnce() -> Result<T, E>,
+    ) -> Result<(Graph, T), E> {
+        stream.id_in(self)?;
+        capture(stream, None, work)
+    }
+}
+
+impl Graph {
+    /// Captures another graph, on the same stream and into the same pool.
+    ///
+    /// The pool then needs only as much for temporaries as its largest graph does. In return, what
+    /// the new graph allocates may lie where an earlier one has its temporaries, so a launch of the
+    /// earlier one overwrites it.
+    pub fn capture_in_same_pool<T, E: From<Error>>(
+        &self,
+        work: impl FnOnce() -> Result<T, E>,
+    ) -> Result<(Self, T), E> {
+        capture(&self.lease.stream, self.lease.graph, work)
+    }
+
+    /// Queues the graph on the stream that it was captured on.
+    ///
+    /// # Safety
+    ///
+    /// The graph holds addresses, and the compiler sees none of them.
+    ///
+    /// - All that the captured work used must still exist. The graph keeps its pool, cuBLAS
+    ///   workspaces, the [`Buffer`](crate::Buffer)s that it used, and blocks that were freed or
+    ///   [recorded](Allocator::record_stream) on a stream in the capture. It does not keep other
+    ///   blocks, cudarc's slices, host memory, modules or cuBLAS handles.
+    /// - The launch is ordered only with its own stream. Work elsewhere that uses the same memory,
+    ///   or a workspace of a stream that was forked into the capture, must be ordered by the caller.
+    /// - What it overwrites of [a later graph in its pool](Self::capture_in_same_pool) must not be
+    ///   read before it has been written again.
+    #[allow(unsafe_code)]
+    pub unsafe fn launch(&self) -> Result<()> {
+        let stream = &self.lease.stream;
+        stream.id_here(&stream.allocator)?;
+        if stream.allocator.open_device().is_capturing(stream.key.raw)? {
+            return Err(Error::Capture("a graph can't be launched on a stream that is in one"));
+        }
+        Ok(self.executable.launch(stream.key.raw)?)
+    }
+
+    /// The graph's handle, which stays this value's to destroy.
+    pub fn cu_graph(&self) -> CUgraph {
+        self.executable.graph.0 as _
+    }
+
+    /// The executable's handle, which stays this value's to destroy. The memory is kept only for
+    /// launches that the graph's own stream has waited for when the graph is dropped.
+    pub fn cu_graph_exec(&self) -> CUgraphExec {
+        self.executable.raw.0 as _
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").field("stream", &self.lease.stream).finish_non_exhaustive()
+    }
+}
+
+fn capture<T, E: From<Error>>(
+    stream: &Stream,
+    sibling: Option<GraphId>,
+    work: impl FnOnce() -> Result<T, E>,
+) -> Result<(Graph, T), E> {
+    let (mut lease, id) = begin(stream, sibling)?;
+    let mut open = OpenCapture { lease: &mut lease, id: Some(id) };
+    let value = work()?;
+    let graph = open.end()?;
+    drop(open);
+    let executable = Executable::new(stream.allocator.open_device(), graph).map_err(Error::from)?;
+    Ok((Graph { executable, lease, _not_sync: PhantomData }, value))
+}
+
+fn begin(stream: &Stream, sibling: Option<GraphId>) -> Result<(Lease, CaptureId)> {
+    let (allocator, raw) = (&stream.allocator, stream.key.raw);
+    let (device, origin) = (allocator.open_device(), stream.id_here(allocator)?);
+    if stream.key == StreamKey::LEGACY {
+        return Err(Error::Capture("the legacy default stream can't be captured"));
+    }
+    Event::record(device, raw)?.ok_or(Error::Capture("the stream is already in one"))?.wait()?;
+
+    let (graph, id) = allocator.lock().open_capture(origin, sibling, || {
+        device.begin_capture(raw)?;
+        let broken = DriverError { call: "cuStreamBeginCapture", code: code::CAPTURE_INVALIDATED };
+        let id = with_second_try(|| device.capture_id(raw)).and_then(|id| id.ok_or(broken));
+        id.inspect_err(|_| end(device, raw).into_iter().for_each(|it| device.destroy_graph(it)))
+    })?;
+    allocator.open_captures().fetch_add(1, Ordering::AcqRel);
+    Ok((Lease { stream: stream.clone(), graph: Some(graph) }, id))
+}
+
+/// A failed capture ends with an error too, so only one that is still open gets a second try.
+fn end(device: &Device, raw: RawStream) -> Outcome<RawGraph> {
+    let attempt = || device.end_capture(raw);
+    attempt().or_else(|error| if is_left_open(device, raw, error) { attempt() } else { Err(error) })
+}
+
+fn is_left_open(device: &Device, raw: RawStream, error: DriverError) -> bool {
+    !matches!(error.code, code::CAPTURE_INVALIDATED | code::CAPTURE_UNJOINED)
+        && may_be_capturing(device, raw)
+}
+
+fn may_be_capturing(device: &Device, raw: RawStream) -> bool {
+    with_second_try(|| device.is_capturing(raw)) != Ok(false)
+}
+
+/// Ends the capture when it is dropped, if nobody has.
+struct OpenCapture<'a> {
+    lease: &'a mut Lease,
+    id: Option<CaptureId>,
+}
+
+impl OpenCapture<'_> {
+    fn end(&mut self) -> Result<RawGraph> {
+        let taken_over = || Error::Capture("it was ended from inside, so its memory is kept");
+        let (id, graph) = self.id.take().zip(self.lease.graph).ok_or_else(taken_over)?;
+        let Stream { allocator, key, .. } = &self.lease.stream;
+        let (device, raw) = (allocator.open_device(), key.raw);
+        let ended = allocator.lock().close_capture(graph, || {
+            let is_another = matches!(device.capture_id(raw), Ok(Some(other)) if other != id);
+            (may_be_capturing(device, raw) && !is_another).then(|| end(device, raw))
+        });
+        allocator.open_captures().fetch_sub(1, Ordering::AcqRel);
+        // Whoever else ends the capture has a graph over this memory, for who knows how long.
+        if ended.is_none_or(|ended| ended.is_err_and(|error| is_left_open(device, raw, error))) {
+            self.lease.graph = None;
+        }
+        Ok(ended.ok_or_else(taken_over)??)
+    }
+}
+
+impl Drop for OpenCapture<'_> {
+    fn drop(&mut self) {
+        if let Ok(graph) = self.end() {
+            self.lease.stream.allocator.open_device().destroy_graph(graph);
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The two edges of a capture, and the graph that comes of it.
+
+use std::sync::{Arc, PoisonError, RwLock};
+
+use super::{CaptureMode, Device, Outcome, RawExecutable, RawGraph, RawStream, with_second_try};
+
+/// Driver 580 crashes if a capture ends while another thread records or destroys an event in it.
+/// The lock is the process's, because several allocators may know one stream.
+static CAPTURE_EDGES: RwLock<()> = RwLock::new(());
+
+/// Runs `calls` while none of our captures begins or ends. They must not wait for the GPU.
+pub(super) fn between_capture_edges<T>(calls: impl FnOnce() -> T) -> T {
+    let _no_edge = CAPTURE_EDGES.read().unwrap_or_else(PoisonError::into_inner);
+    calls()
+}
+
+pub(crate) struct Executable {
+    device: Arc<Device>,
+    pub graph: RawGraph,
+    pub raw: RawExecutable,
+}
+
+impl Executable {
+    /// Takes the graph over, even if this fails.
+    pub fn new(device: &Arc<Device>, graph: RawGraph) -> Outcome<Self> {
+        let raw = device.call(|driver| driver.instantiate(graph));
+        let raw = raw.inspect_err(|_| device.destroy_graph(graph))?;
+        Ok(Self { device: device.clone(), graph, raw })
+    }
+
+    pub fn launch(&self, stream: RawStream) -> Outcome {
+        self.device.call(|driver| driver.launch(self.raw, stream))
+    }
+}
+
+impl Drop for Executable {
+    /// Launches that are queued still run.
+    fn drop(&mut self) {
+        let _ = with_second_try(|| self.device.call(|driver| driver.destroy_executable(self.raw)));
+        self.device.destroy_graph(self.graph);
+    }
+}
+
+impl Device {
+    pub fn begin_capture(&self, stream: RawStream) -> Outcome {
+        let _edge = CAPTURE_EDGES.write().unwrap_or_else(PoisonError::into_inner);
+        self.call(|driver| driver.begin_capture(stream, CaptureMode::THREAD_LOCAL))
+    }
+
+    pub fn end_capture(&self, stream: RawStream) -> Outcome<RawGraph> {
+        let _edge = CAPTURE_EDGES.write().unwrap_or_else(PoisonError::into_inner);
+        self.call(|driver| driver.end_capture(stream))
+    }
+
+    pub fn destroy_graph(&self, graph: RawGraph) {
+        let _ = with_second_try(|| self.call(|driver| driver.destroy_graph(graph)));
+    }
+}

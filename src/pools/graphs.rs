@@ -1,0 +1,268 @@
+//! Captures, and what their graphs keep from the rest of the program.
+//!
+//! What is allocated in a capture comes from a private pool, whose chunks neither move nor go. Any
+//! other block that the capture uses is held for the graph. When the last graph of a pool has gone
+//! and its launches have run, the pool's chains join the general pools, live blocks and all.
+
+use std::collections::{HashMap, HashSet};
+
+use super::blocks::{PoolId, State};
+use super::fences::Cargo;
+use super::{Pools, Progress, Request};
+use crate::driver::{CaptureId, Outcome};
+use crate::error::{Error, Result};
+use crate::interval_map::IntervalId;
+use crate::stats::Gauge;
+use crate::streams::{StreamId, ThreadKey};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct GraphId(u64);
+
+/// What a graph keeps, from the start of its capture.
+struct Lease {
+    pool: PoolId,
+    held: HashSet<IntervalId>,
+}
+
+#[derive(Default)]
+struct PrivatePool {
+    /// None means that the id is free.
+    graphs: usize,
+    /// The lowest interval of each.
+    chains: Vec<IntervalId>,
+}
+
+struct Capture {
+    graph: GraphId,
+    id: CaptureId,
+    pool: PoolId,
+    thread: ThreadKey,
+    /// The streams that we know to be in it. It is a user of each.
+    members: Vec<StreamId>,
+}
+
+#[derive(Default)]
+pub(super) struct Graphs {
+    /// The physical bytes of all private pools.
+    pub held: Gauge,
+    /// Those of them that are in live or pending blocks.
+    pub taken: usize,
+    /// The first has the id after the general pools'.
+    pools: Vec<PrivatePool>,
+    leases: HashMap<GraphId, Lease>,
+    captures: Vec<Capture>,
+    last_id: u64,
+}
+
+impl Graphs {
+    pub fn free(&self) -> usize {
+        self.held.current - self.taken
+    }
+
+    pub fn note_chain(&mut self, pool: PoolId, lowest: IntervalId) {
+        if pool != PoolId::GENERAL {
+            self.pool_mut(pool).chains.push(lowest);
+        }
+    }
+
+    fn index_of(&self, id: CaptureId) -> Option<usize> {
+        self.captures.iter().position(|capture| capture.id == id)
+    }
+
+    fn pool_mut(&mut self, pool: PoolId) -> &mut PrivatePool {
+        &mut self.pools[pool.0 as usize - 1]
+    }
+
+    fn unused_pool(&mut self) -> PoolId {
+        let index = self.pools.iter().position(|pool| pool.graphs == 0).unwrap_or_else(|| {
+            self.pools.push(PrivatePool::default());
+            self.pools.len() - 1
+        });
+        PoolId(index as u32 + 1)
+    }
+}
+
+#[cfg(feature = "sim")]
+impl Graphs {
+    pub fn is_capturing_into(&self, pool: PoolId, stream: StreamId) -> bool {
+        self.captures.iter().any(|it| it.pool == pool && it.members.contains(&stream))
+    }
+
+    pub fn held_blocks(&self) -> impl Iterator<Item = &IntervalId> {
+        self.leases.values().flat_map(|lease| &lease.held)
+    }
+
+    pub fn chains(&self) -> impl Iterator<Item = IntervalId> {
+        self.pools.iter().flat_map(|pool| pool.chains.iter().copied())
+    }
+}
+
+impl Pools {
+    /// Opens a capture that `begin` starts on `origin`, in a new pool or in that of `sibling`.
+    pub fn open_capture(
+        &mut self,
+        origin: StreamId,
+        sibling: Option<GraphId>,
+        begin: impl FnOnce() -> Outcome<CaptureId>,
+    ) -> Result<(GraphId, CaptureId)> {
+        // No fence can be recorded on a stream in the capture, so this is the last chance for one.
+        self.collect_all(None)?;
+        let shared = sibling.and_then(|graph| self.graphs.leases.get(&graph)).map(|it| it.pool);
+        let pool = shared.unwrap_or_else(|| self.graphs.unused_pool());
+        let id = begin()?;
+
+        let graphs = &mut self.graphs;
+        graphs.last_id += 1;
+        let (graph, thread) = (GraphId(graphs.last_id), ThreadKey::current());
+        graphs.pool_mut(pool).graphs += 1;
+        graphs.leases.insert(graph, Lease { pool, held: HashSet::new() });
+        graphs.captures.push(Capture { graph, id, pool, thread, members: Vec::new() });
+        self.streams.is_capture_open = true;
+        self.enrol(self.graphs.captures.len() - 1, origin);
+        Ok((graph, id))
+    }
+
+    /// Closes a capture, which `end` ends.
+    pub fn close_capture<T>(&mut self, graph: GraphId, end: impl FnOnce() -> T) -> T {
+        // cuBLAS doesn't say when it uses a workspace, so the stream's being here must do.
+        for (stream, id) in self.workspaces.blocks() {
+            self.hold_if_captured(id, stream);
+        }
+        let ending = end();
+        let index = self.graphs.captures.iter().position(|capture| capture.graph == graph);
+        let capture = index.map(|index| self.graphs.captures.remove(index));
+        self.streams.is_capture_open = !self.graphs.captures.is_empty();
+        let Some(Capture { pool, members, .. }) = capture else { return ending };
+
+        // The pool's graphs run one at a time, so the next may use all that this one has freed.
+        let is_own = |&block: &IntervalId| self.blocks.map().value(block).pool.id() == pool;
+        let lease = self.graphs.leases.get_mut(&graph).into_iter();
+        let own: Vec<_> = lease.flat_map(|lease| lease.held.extract_if(is_own)).collect();
+        own.into_iter().for_each(|block| self.release_hold(block));
+        for stream in members {
+            pool.both().into_iter().for_each(|pool| self.make_idle_in(pool, stream, None));
+            self.leave_stream(stream);
+        }
+        ending
+    }
+
+    /// Whether the capture is one that was opened here.
+    pub fn knows(&self, id: CaptureId) -> bool {
+        self.graphs.index_of(id).is_some()
+    }
+
+    /// Serves a request whose stream is in the capture `id`.
+    pub fn allocate_captured(&mut self, request: Request, id: CaptureId) -> Result<Progress> {
+        let index = self.graphs.index_of(id).ok_or_else(Error::unknown_capture)?;
+        self.enrol(index, request.stream);
+        let request = Request { pools: self.graphs.captures[index].pool, ..request };
+        let progress = self.allocate_somehow(request)?;
+        if let Progress::Done(_) = progress {
+            self.graphs.taken += request.len();
+        }
+        Ok(progress)
+    }
+
+    /// Holds a block for the graph of the capture `id`, where a stream other than its own uses it.
+    pub fn lend_to_capture(&mut self, block: IntervalId, id: CaptureId) {
+        if let Some(index) = self.graphs.index_of(id) {
+            self.hold_in_any_pool(block, index);
+        }
+    }
+
+    /// Holds a block for the graphs that this thread is capturing. Says whether there are any.
+    pub fn hold_for_this_thread(&mut self, block: IntervalId) -> bool {
+        let is_ours = |&index: &usize| self.graphs.captures[index].thread == ThreadKey::current();
+        let indexes: Vec<_> = (0..self.graphs.captures.len()).filter(is_ours).collect();
+        indexes.iter().for_each(|&index| self.hold(block, index));
+        !indexes.is_empty()
+    }
+
+    /// The graph will not be launched again. Its launches were on `stream`.
+    pub fn drop_graph(&mut self, graph: GraphId, stream: StreamId) {
+        self.fence_now(stream, Cargo::Graph(graph));
+        // What the driver won't say now, the slow path asks again.
+        let _ = self.pass_recorded_fences(stream);
+    }
+
+    /// If the stream is in a capture, holds the block for its graph. Says whether that capture is
+    /// the one that has the block's pool.
+    pub fn hold_if_captured(&mut self, block: IntervalId, stream: StreamId) -> bool {
+        match self.capture_of(stream) {
+            Ok(Some(index)) => {
+                self.hold(block, index);
+                self.graphs.captures[index].pool == self.blocks.map().value(block).pool.id()
+            }
+            Ok(None) => false,
+            Err(_) => {
+                (0..self.graphs.captures.len()).for_each(|index| self.hold(block, index));
+                false
+            }
+        }
+    }
+
+    /// The graph's launches have run.
+    pub(super) fn forget_graph(&mut self, graph: GraphId) {
+        let Some(Lease { pool, held }) = self.graphs.leases.remove(&graph) else { return };
+        held.into_iter().for_each(|block| self.release_hold(block));
+        let pool = self.graphs.pool_mut(pool);
+        pool.graphs -= 1;
+        if pool.graphs == 0 {
+            let chains = std::mem::take(&mut pool.chains);
+            chains.into_iter().for_each(|chain| self.make_general(chain));
+            // Each pool brings its own reservations, which must not pile up. What fails stays in
+            // the backlog.
+            self.remove_empty_chains();
+            let _ = self.backing.flush();
+        }
+    }
+
+    fn make_general(&mut self, chain: IntervalId) {
+        let map = self.blocks.map();
+        for id in self.blocks.chain(chain) {
+            let (state, len) = (map.value(id).state, map.span(id).len());
+            self.graphs.held.sub(if state == State::Hole { 0 } else { len });
+            self.graphs.taken -= if state.is_taken() { len } else { 0 };
+        }
+        let [small, large] = PoolId::GENERAL.both();
+        let pool = if map.value(chain).pool.is_small() { small } else { large };
+        self.blocks.transfer_chain(chain, pool);
+    }
+
+    /// A block of the graph's own pool needs no hold: the pool outlives the graph.
+    fn hold(&mut self, block: IntervalId, capture: usize) {
+        if self.blocks.map().value(block).pool.id() != self.graphs.captures[capture].pool {
+            self.hold_in_any_pool(block, capture);
+        }
+    }
+
+    fn hold_in_any_pool(&mut self, block: IntervalId, capture: usize) {
+        let lease = self.graphs.leases.get_mut(&self.graphs.captures[capture].graph);
+        if lease.is_some_and(|lease| lease.held.insert(block)) {
+            self.tie(block).holds += 1;
+        }
+    }
+
+    /// A stream joins a capture by waiting for one of its events, which only the driver sees.
+    fn capture_of(&mut self, stream: StreamId) -> Outcome<Option<usize>> {
+        let captures = &self.graphs.captures;
+        let known = captures.iter().position(|capture| capture.members.contains(&stream));
+        let key = self.streams.key(stream).filter(|key| key.is_here());
+        let Some(key) = key.filter(|_| known.is_none() && !captures.is_empty()) else {
+            return Ok(known);
+        };
+        let id = self.backing.device.capture_id(key.raw)?;
+        let index = id.and_then(|id| self.graphs.index_of(id));
+        index.inspect(|&index| self.enrol(index, stream));
+        Ok(index)
+    }
+
+    fn enrol(&mut self, capture: usize, stream: StreamId) {
+        let Capture { pool, members, .. } = &mut self.graphs.captures[capture];
+        if !members.contains(&stream) {
+            members.push(stream);
+            self.streams.add_user(stream);
+            self.blocks.add_stream(*pool, stream);
+        }
+    }
+}

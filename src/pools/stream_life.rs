@@ -1,0 +1,130 @@
+//! When a stream is opened, how long it is kept, and the end of them all.
+
+use super::Pools;
+use super::blocks::{Epoch, PoolId};
+use super::fences::Cargo;
+use crate::driver::with_second_try;
+use crate::streams::{StreamId, StreamKey, StreamOwner};
+
+/// What the pools know of a stream.
+#[derive(Default)]
+pub(super) struct Account {
+    /// Where its next free goes.
+    pub epoch: Epoch,
+    /// Whether any block has been cached in this epoch.
+    pub has_freed: bool,
+    /// The earlier epochs whose fences have not passed.
+    pub fenced_epochs: usize,
+    pub is_thread_bound: bool,
+    /// Its workspaces, and the blocks that are tied to it. Unlike its users, these keep it open
+    /// only while it can get more work.
+    pub needs: usize,
+}
+
+impl Pools {
+    pub fn open_stream(&mut self, key: StreamKey, owner: Option<StreamOwner>) -> StreamId {
+        if self.streams.find(key).is_none() {
+            // A program that keeps making streams may never take the slow path, so tidy up here.
+            self.settle_unused_streams();
+            for closed in self.streams.ids() {
+                if self.streams.key(closed).is_none() {
+                    let _ = self.collect(closed);
+                }
+            }
+        }
+        let stream = self.streams.open(key, owner);
+        self.blocks.add_stream(PoolId::GENERAL, stream);
+        let count = self.accounts.len().max(stream.0 as usize + 1);
+        self.accounts.resize_with(count, Account::default);
+        self.account_mut(stream).is_thread_bound = key.is_thread_bound();
+        stream
+    }
+
+    pub fn find_stream(&self, key: StreamKey) -> Option<StreamId> {
+        self.streams.find(key)
+    }
+
+    /// The stream has one more handle.
+    pub fn join_stream(&mut self, stream: StreamId) {
+        self.streams.add_user(stream);
+    }
+
+    /// One of the stream's handles or blocks has gone.
+    #[inline]
+    pub fn leave_stream(&mut self, stream: StreamId) {
+        if self.streams.remove_user(stream) {
+            self.settle(stream);
+        }
+    }
+
+    pub(super) fn settle_unused_streams(&mut self) {
+        for stream in self.streams.ids() {
+            if self.streams.key(stream).is_some() && self.streams.users(stream) == 0 {
+                self.settle(stream);
+            }
+        }
+    }
+
+    /// Closes a stream that has no users, or lets it linger: while it can get work that matters to
+    /// us, or its last fence can't be recorded.
+    #[cold]
+    fn settle(&mut self, stream: StreamId) {
+        let is_abandoned = self.streams.is_abandoned(stream);
+        if self.account(stream).needs > 0 {
+            if !is_abandoned {
+                return;
+            }
+            // The extra user keeps those frees from coming back here.
+            self.streams.add_user(stream);
+            self.release_workspaces(|_, owner| owner == stream);
+            self.untie_stream(stream);
+            if !self.streams.remove_user(stream) {
+                // They found it in a capture, which now keeps it until its end.
+                return;
+            }
+        }
+        // If the driver won't say what has passed, the fence below covers it all.
+        let _ = self.collect(stream);
+        if is_abandoned || !self.has_unfinished(stream) {
+            self.fence_frees(stream);
+            if self.streams.seal_by_all_means(stream) || !self.streams.can_linger(stream) {
+                self.streams.close(stream);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn account(&self, stream: StreamId) -> &Account {
+        &self.accounts[stream.0 as usize]
+    }
+
+    #[inline]
+    pub(super) fn account_mut(&mut self, stream: StreamId) -> &mut Account {
+        &mut self.accounts[stream.0 as usize]
+    }
+
+    /// Waits for every stream that may use the memory. Says whether none of them still can.
+    fn finish_all_work(&mut self) -> bool {
+        let mut fences: Vec<_> = self.streams.loose_fences().collect();
+        let mut is_all_fenced = true;
+        for stream in self.streams.ids() {
+            if self.streams.key(stream).is_some() {
+                self.fence_now(stream, Cargo::Nothing);
+            }
+            fences.extend(self.streams.final_fence(stream));
+            is_all_fenced &= self.streams.is_sealed(stream) || !self.streams.is_capture_in_sight();
+        }
+        // A context that is lost runs nothing any more.
+        let outcomes = fences.iter().map(|fence| with_second_try(|| fence.wait()));
+        is_all_fenced && outcomes.filter_map(Result::err).all(|error| error.is_fatal())
+    }
+}
+
+impl Drop for Pools {
+    fn drop(&mut self) {
+        if self.physical() > 0 && !self.finish_all_work() {
+            // A leak is better than taking memory from under a kernel, or breaking a capture.
+            self.backing.leak();
+        }
+    }
+}

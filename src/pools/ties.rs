@@ -1,0 +1,131 @@
+//! Blocks that more than their own stream's work depends on.
+//!
+//! A block is tied to each other stream that uses it. At the free, each tie becomes a hold behind a
+//! fence on that stream. A graph that captured the block has a hold too. The block is pending until
+//! its last hold has gone, and idle after that.
+
+use smallvec::{SmallVec, smallvec};
+
+use super::Pools;
+use super::blocks::{Label, State};
+use super::fences::Cargo;
+use crate::driver::Event;
+use crate::interval_map::IntervalId;
+use crate::streams::StreamId;
+
+#[derive(Default)]
+pub(super) struct Ties {
+    pub streams: SmallVec<[StreamId; 2]>,
+    pub holds: usize,
+}
+
+impl Ties {
+    pub fn is_empty(&self) -> bool {
+        self.streams.is_empty() && self.holds == 0
+    }
+}
+
+impl Pools {
+    /// Notes that `user` has work on a live block, or will have until it is freed.
+    pub fn record_stream(&mut self, id: IntervalId, user: StreamId) {
+        self.hold_if_captured(id, user);
+        if self.owner_of(id) != Some(user) && !self.tie(id).streams.contains(&user) {
+            self.tie(id).streams.push(user);
+            self.account_mut(user).needs += 1;
+        }
+    }
+
+    /// The free that may need fences. `events` are behind uses on streams that we don't know.
+    #[cold]
+    pub fn free_after(&mut self, id: IntervalId, bytes: usize, events: Vec<Event>) {
+        let Some(owner) = self.owner_of(id) else {
+            return debug_assert!(false, "a block can be freed only once");
+        };
+        self.count_free(id, bytes);
+        let is_in_own_capture = self.hold_if_captured(id, owner);
+        let is_private = self.blocks.map().value(id).pool.is_private();
+        if self.ties.contains_key(&id) || !events.is_empty() || is_private && !is_in_own_capture {
+            self.make_pending(id, owner, events);
+        } else if is_private {
+            self.graphs.taken -= self.blocks.map().span(id).len();
+            self.blocks.set_state(id, State::Cached(owner, 0));
+        } else {
+            let cached = self.newly_cached(owner);
+            self.blocks.set_state(id, cached);
+            self.streams.mark(owner);
+        }
+        self.leave_stream(owner);
+    }
+
+    fn make_pending(&mut self, id: IntervalId, owner: StreamId, events: Vec<Event>) {
+        let mut users = std::mem::take(&mut self.tie(id).streams);
+        for &user in &users {
+            self.account_mut(user).needs -= 1;
+            self.hold_if_captured(id, user);
+        }
+        users.push(owner);
+        self.tie(id).holds += users.len() + events.len();
+        self.blocks.set_state(id, State::Pending);
+
+        // Each new fence pays for a look at older ones, which keeps the events few. What the driver
+        // won't say now, the slow path asks again.
+        for user in users {
+            self.fence_now(user, Cargo::Holds(smallvec![id]));
+            let _ = self.pass_recorded_fences(user);
+        }
+        for event in events {
+            self.streams.fence_at(event, Cargo::Holds(smallvec![id]));
+            let _ = self.pass_loose_fences(2);
+        }
+    }
+
+    /// Ends the ties to a stream that will get no more work, once what it has is done.
+    pub(super) fn untie_stream(&mut self, stream: StreamId) {
+        let mut held = SmallVec::new();
+        for (&id, ties) in self.ties.iter_mut().filter(|(_, it)| it.streams.contains(&stream)) {
+            ties.streams.retain(|&mut user| user != stream);
+            ties.holds += 1;
+            held.push(id);
+        }
+        self.account_mut(stream).needs -= held.len();
+        for &id in &held {
+            self.hold_if_captured(id, stream);
+        }
+        if !held.is_empty() {
+            self.fence_now(stream, Cargo::Holds(held));
+        }
+    }
+
+    pub(super) fn release_hold(&mut self, id: IntervalId) {
+        let ties = self.tie(id);
+        ties.holds -= 1;
+        if !ties.is_empty() {
+            return;
+        }
+        self.ties.remove(&id);
+        let Label { pool, state } = self.blocks.map().value(id);
+        if let State::Tied(owner) = state {
+            self.blocks.set_state(id, State::Live(owner));
+            return;
+        }
+        if pool.is_private() {
+            self.graphs.taken -= self.blocks.map().span(id).len();
+        }
+        self.blocks.set_state(id, State::Idle);
+    }
+
+    /// The block's ties, for the caller to add to.
+    pub(super) fn tie(&mut self, id: IntervalId) -> &mut Ties {
+        if let State::Live(owner) = self.blocks.map().value(id).state {
+            self.blocks.set_state(id, State::Tied(owner));
+        }
+        self.ties.entry(id).or_default()
+    }
+
+    fn owner_of(&self, id: IntervalId) -> Option<StreamId> {
+        match self.blocks.map().value(id).state {
+            State::Live(owner) | State::Tied(owner) => Some(owner),
+            _ => None,
+        }
+    }
+}

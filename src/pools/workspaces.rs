@@ -1,0 +1,63 @@
+//! The blocks that cuBLAS works in: one for each handle and stream.
+
+use std::collections::BTreeMap;
+
+use super::{Grant, Pools, Progress, Request};
+use crate::error::Result;
+use crate::interval_map::IntervalId;
+use crate::stats::Gauge;
+use crate::streams::StreamId;
+
+/// A `cublasHandle_t`, and a stream.
+type Key = (usize, StreamId);
+
+#[derive(Default)]
+pub(super) struct Workspaces {
+    pub bytes: Gauge,
+    /// Each with the bytes that were asked for.
+    blocks: BTreeMap<Key, (Grant, usize)>,
+}
+
+impl Workspaces {
+    pub fn of(&self, is_chosen: impl Fn(usize, StreamId) -> bool) -> Vec<Key> {
+        self.blocks.keys().copied().filter(|&(handle, stream)| is_chosen(handle, stream)).collect()
+    }
+
+    pub fn blocks(&self) -> Vec<(StreamId, IntervalId)> {
+        self.blocks.iter().map(|(&(_, stream), (grant, _))| (stream, grant.id)).collect()
+    }
+}
+
+impl Pools {
+    /// The handle's workspace on the request's stream. It serves every later graph too, so even in
+    /// a capture it comes from the general pools.
+    pub fn workspace(&mut self, handle: usize, request: Request) -> Result<Progress> {
+        let stream = request.stream;
+        if let Some(&(grant, _)) = self.workspaces.blocks.get(&(handle, stream)) {
+            return Ok(Progress::Done(grant));
+        }
+        let progress = self.allocate_somehow(request)?;
+        if let Progress::Done(grant) = progress {
+            self.workspaces.blocks.insert((handle, stream), (grant, request.bytes));
+            self.workspaces.bytes.add(request.bytes);
+            // A workspace must not keep a dead stream. The caller's handle is still a user.
+            self.account_mut(stream).needs += 1;
+            self.streams.remove_user(stream);
+        }
+        Ok(progress)
+    }
+
+    /// Frees the workspaces of the chosen handles and streams, and says how many bytes that was.
+    pub fn release_workspaces(&mut self, is_chosen: impl Fn(usize, StreamId) -> bool) -> usize {
+        let before = self.workspaces.bytes.current;
+        for key @ (_, stream) in self.workspaces.of(is_chosen) {
+            // A free may close its stream, which frees that stream's other workspaces.
+            let Some((grant, bytes)) = self.workspaces.blocks.remove(&key) else { continue };
+            self.workspaces.bytes.sub(bytes);
+            self.account_mut(stream).needs -= 1;
+            self.streams.add_user(stream);
+            self.free(grant.id, bytes);
+        }
+        before - self.workspaces.bytes.current
+    }
+}

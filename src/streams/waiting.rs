@@ -1,0 +1,160 @@
+//! Putting things behind fences, and finding the fences that have passed.
+//!
+//! An event can't always be recorded: the stream may be in a capture, or another thread's default
+//! stream, and the driver may refuse. What waits then passes with the stream's next event.
+
+use std::sync::Arc;
+
+use super::{Fence, StreamId, Streams};
+use crate::driver::{Event, Outcome, RawStream, with_second_try};
+
+impl<T> Streams<T> {
+    /// Puts `cargo` behind the stream's work: all that is queued now or, seen from a thread that
+    /// can't name the stream, all that was queued when it was last [marked](Self::mark).
+    pub fn fence(&mut self, id: StreamId, cargo: T) {
+        self.slot_mut(id).queue.push(cargo);
+        self.seal(id);
+    }
+
+    /// Puts `cargo` behind an event on a stream that we don't know.
+    pub fn fence_at(&mut self, event: Event, cargo: T) {
+        self.loose.push_back((Arc::new(Fence::At(event)), cargo));
+    }
+
+    /// Something has just come to depend on the stream's work. No other thread can record an event
+    /// on a thread's default stream, so this records one for them, or voids the last.
+    pub fn mark(&mut self, id: StreamId) {
+        let Some(key) = self.key(id).filter(|key| key.is_thread_bound()) else { return };
+        let old = self.slot_mut(id).mark.take();
+        if key.is_here() {
+            self.slot_mut(id).mark = self.record(old, key.raw).ok().flatten();
+        }
+    }
+
+    /// Tries every way to put an event behind all that waits. Says whether there is one.
+    pub fn seal_by_all_means(&mut self, id: StreamId) -> bool {
+        self.seal(id);
+        if let Some(key) = self.key(id).filter(|key| !key.is_here()) {
+            self.seal_on(id, key.stand_in());
+        }
+        self.slot(id).queue.is_sealed()
+    }
+
+    /// A fence behind as much of what waits as can be waited for now.
+    pub fn final_fence(&mut self, id: StreamId) -> Option<Arc<Fence>> {
+        if self.seal_by_all_means(id) || self.is_capture_in_sight() {
+            return self.slot(id).queue.last_event().cloned();
+        }
+        let whole_device =
+            Fence::WholeDevice { device: self.device.clone(), was_awaited: false.into() };
+        let queue = &mut self.slot_mut(id).queue;
+        if queue.last_fence().is_none() {
+            queue.seal(whole_device);
+        }
+        queue.last_fence().cloned()
+    }
+
+    pub fn loose_fences(&self) -> impl ExactSizeIterator<Item = Arc<Fence>> {
+        self.loose.iter().map(|(fence, _)| fence.clone())
+    }
+
+    pub fn is_awaited(&self, id: StreamId) -> bool {
+        !self.slot(id).queue.is_empty()
+    }
+
+    /// Whether an event is behind all that waits for the stream.
+    pub fn is_sealed(&self, id: StreamId) -> bool {
+        self.slot(id).queue.is_sealed()
+    }
+
+    /// Adds to `passed` what no longer waits for the stream, oldest first. Says whether the stream
+    /// is known to have finished all the work that anything depends on.
+    pub fn poll(&mut self, id: StreamId, passed: &mut impl Extend<T>) -> Outcome<bool> {
+        let is_idle = self.is_idle(id)?;
+        if is_idle {
+            passed.extend(self.slot_mut(id).queue.take_all());
+        } else {
+            self.seal(id);
+            self.poll_fences(id, passed)?;
+        }
+        Ok(is_idle)
+    }
+
+    /// Like [`Self::poll`], but asks only the fences that there are.
+    pub fn poll_fences(&mut self, id: StreamId, passed: &mut impl Extend<T>) -> Outcome {
+        passed.extend(self.slot_mut(id).queue.take_passed()?);
+        Ok(())
+    }
+
+    /// Asks at most `count` of the loose fences, each in its turn.
+    pub fn poll_loose(&mut self, count: usize, passed: &mut impl Extend<T>) -> Outcome {
+        for _ in 0..count.min(self.loose.len()) {
+            if self.loose[0].0.has_passed()? == Some(true) {
+                passed.extend(self.loose.pop_front().map(|(_, cargo)| cargo));
+            } else {
+                self.loose.rotate_left(1);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether we know of a capture on the device. One on a stream that we don't know is missed,
+    /// unless that is a blocking stream.
+    pub fn is_capture_in_sight(&self) -> bool {
+        let known = self.open.keys().filter(|key| key.is_here()).map(|key| key.raw);
+        let is_taken = |raw| with_second_try(|| self.device.is_taken_by_capture(raw)) == Ok(true);
+        self.is_capture_open || known.chain([RawStream::LEGACY]).any(is_taken)
+    }
+
+    #[cfg(feature = "sim")]
+    pub fn cargo(&self, id: StreamId) -> impl Iterator<Item = &T> {
+        self.slot(id).queue.cargo()
+    }
+
+    #[cfg(feature = "sim")]
+    pub fn loose_cargo(&self) -> impl Iterator<Item = &T> {
+        self.loose.iter().map(|(_, cargo)| cargo)
+    }
+
+    /// `cuStreamQuery` would break a capture that another thread has just begun. An event can't.
+    fn is_idle(&mut self, id: StreamId) -> Outcome<bool> {
+        let Some(key) = self.key(id) else { return Ok(false) };
+        if !key.is_here() {
+            return self.slot(id).mark.as_ref().map_or(Ok(false), Event::has_passed);
+        }
+        let probe = self.probe.take();
+        match self.record(probe, key.raw) {
+            Ok(probe) => self.probe = probe,
+            Err(error) if error.is_fatal() => return Err(error),
+            // A stream that is taken for busy costs only memory.
+            Err(_) => {}
+        }
+        Ok(self.probe.as_ref().is_some_and(Event::was_seen_passed))
+    }
+
+    /// Puts an event behind all that waits, if that disturbs no other stream.
+    fn seal(&mut self, id: StreamId) {
+        let Some(key) = self.key(id).filter(|_| !self.is_sealed(id)) else { return };
+        if key.is_here() {
+            self.seal_on(id, key.raw);
+        } else if let Some(mark) = self.slot_mut(id).mark.take() {
+            self.slot_mut(id).queue.seal(Fence::At(mark));
+        }
+    }
+
+    fn seal_on(&mut self, id: StreamId, raw: RawStream) {
+        if !self.is_sealed(id)
+            && let Ok(Some(event)) = with_second_try(|| self.record(None, raw))
+        {
+            self.slot_mut(id).queue.seal(Fence::At(event));
+        }
+    }
+
+    /// `None` if a capture is in the way.
+    fn record(&self, spare: Option<Event>, raw: RawStream) -> Outcome<Option<Event>> {
+        if raw == RawStream::LEGACY && self.is_capture_open {
+            return Ok(None);
+        }
+        spare.map_or_else(|| Event::record(&self.device, raw), |event| event.record_again(raw))
+    }
+}

@@ -1,0 +1,316 @@
+//! Captures and their graphs.
+
+use std::panic::{self, AssertUnwindSafe};
+
+use cuvmm::sim::SimConfig;
+use cuvmm::{Allocator, Backend, Error, Result};
+
+use crate::moves::fragment;
+use crate::rig::*;
+
+/// Has the allocator grow, move, wait and release, on a stream of its own.
+fn disturb(rig: &Rig, lane: &Lane) {
+    let walls = fragment(rig, lane);
+    rig.cycle(GIB, lane);
+    rig.cycle(GIB, &rig.lane());
+    walls.into_iter().for_each(|wall| rig.give(wall, lane));
+    rig.trim().unwrap();
+}
+
+#[test]
+fn a_graphs_memory_is_nobody_elses() {
+    for backend in BACKENDS {
+        let rig = Rig::on(backend);
+        let lane = rig.lane();
+        rig.cycle(100 * MIB, &lane);
+        let (graph, output) = rig.graph_of(&lane, || {
+            let temporaries = [512, MIB, 300 * MIB].map(|bytes| rig.take(bytes, &lane));
+            temporaries.into_iter().for_each(|block| rig.give(block, &lane));
+            rig.cycle(500 * MIB, &lane);
+            rig.take(64 * MIB, &lane)
+        });
+        let pool = rig.stats().graph_pools.current;
+        assert!(backend == Backend::Fallback || (502 * MIB..=510 * MIB).contains(&pool));
+
+        let sentinels = [512, MIB, 64 * MIB, 300 * MIB].map(|bytes| rig.take(bytes, &lane));
+        disturb(&rig, &lane);
+        launch(&graph);
+        sentinels.into_iter().for_each(|block| rig.give(block, &lane));
+        lane.queue.check(output.address(), output.len(), output.address());
+        assert_eq!(rig.stats().graph_pools.current, pool);
+
+        drop(graph);
+        disturb(&rig, &lane);
+        assert_eq!(rig.stats().graph_pools.current, 0);
+        rig.give(output, &lane);
+        rig.trim().unwrap();
+        assert_eq!((rig.held(), rig.sim.ledger().reservations), (0, 0));
+    }
+}
+
+#[test]
+fn a_pool_takes_cached_memory_rather_than_growing_and_gives_it_back() {
+    for backend in BACKENDS {
+        let rig = Rig::on(backend);
+        let lane = rig.lane();
+        for _ in 0..100 {
+            rig.cycle(GIB, &lane);
+            launch(&rig.graph_of(&lane, || rig.cycle(GIB, &lane)).0);
+            lane.queue.finish();
+        }
+        assert_eq!(rig.peak(), GIB);
+        assert!(rig.sim.ledger().reservations <= 3);
+    }
+}
+
+#[test]
+fn an_output_that_is_freed_stays_the_graphs() {
+    for backend in BACKENDS {
+        let rig = Rig::with(Allocator::builder().backend(backend).limit(GIB));
+        let lane = rig.lane();
+        let (graph, output) = rig.graph_of(&lane, || rig.take(GIB, &lane));
+        rig.free(output).unwrap();
+        let figures = rig.refused(MIB, &lane);
+        assert_eq!((figures.in_graphs, figures.cached, figures.live), (GIB, 0, 0));
+        launch(&graph);
+        drop(graph);
+        rig.cycle(GIB, &rig.lane());
+    }
+}
+
+#[test]
+fn an_older_block_that_the_capture_frees_or_records_is_kept_for_the_graph() {
+    for backend in BACKENDS {
+        let rig = Rig::on(backend);
+        let (lane, other) = (rig.lane(), rig.lane());
+        let (freed, recorded) = (rig.take(GIB, &lane), rig.take(GIB, &other));
+        other.queue.finish();
+        let (graph, ()) = rig.graph_of(&lane, || {
+            rig.give(freed, &lane);
+            rig.record_stream(&recorded, &lane.stream).unwrap();
+            lane.queue.check(recorded.address(), GIB, recorded.address());
+        });
+        rig.give(recorded, &other);
+        disturb(&rig, &lane);
+        assert_eq!(rig.held(), 2 * GIB);
+        launch(&graph);
+        drop(graph);
+        disturb(&rig, &other);
+        assert_eq!(rig.held(), 0);
+    }
+}
+
+#[test]
+fn a_capture_that_goes_wrong_gives_its_memory_back() {
+    for backend in BACKENDS {
+        let rig = Rig::on(backend);
+        let (lane, fork) = (rig.lane(), rig.lane());
+        let abandon = || Err(Error::NoDevice);
+        let panic = || panic::resume_unwind(Box::new(()));
+        let break_it = || {
+            lane.queue.break_capture();
+            assert!(matches!(rig.try_take(8, &lane), Err(Error::Capture(_))));
+            Ok(())
+        };
+        let leave_a_fork = || {
+            fork.queue.wait_for(&lane.queue);
+            rig.try_take(GIB, &fork).map(|block| rig.give(block, &fork))
+        };
+        let mishaps: [(&dyn Fn() -> Result<()>, _); 4] = [
+            (&abandon, "sees no device"),
+            (&panic, "a panic"),
+            (&break_it, "broke the capture"),
+            (&leave_a_fork, "not joined"),
+        ];
+        for (mishap, words) in mishaps {
+            let older = rig.take(GIB, &lane);
+            let work = || {
+                rig.give(older, &lane);
+                rig.cycle(GIB, &lane);
+                mishap()
+            };
+            let ending = panic::catch_unwind(AssertUnwindSafe(|| rig.capture(&lane.stream, work)));
+            let message = ending.map_or("a panic".into(), |it| it.unwrap_err().to_string());
+            assert!(message.contains(words), "{message}");
+            assert_eq!((rig.stats().graph_pools.current, rig.sim.ledger().graphs), (0, 0));
+            rig.trim().unwrap();
+            assert_eq!(rig.held(), 0);
+        }
+    }
+}
+
+#[test]
+fn graphs_share_a_pool_until_the_last_has_run() {
+    for backend in BACKENDS {
+        let rig = Rig::on(backend);
+        let (lane, other) = (rig.lane(), rig.lane());
+        let work = || Ok::<_, Error>(rig.cycle(GIB, &lane));
+        let (first, address) = rig.capture(&lane.stream, work).unwrap();
+        let later = [0; 3].map(|_| first.capture_in_same_pool(work).unwrap());
+        assert!(later.iter().all(|&(_, same)| same == address));
+        drop(first);
+        for _ in 0..1000 {
+            later.iter().for_each(|(graph, _)| launch(graph));
+            assert_ne!(rig.cycle(GIB, &other), address);
+            rig.sim.finish_all();
+        }
+
+        let [(last, _), ..] = { later };
+        rig.trim().unwrap();
+        assert_eq!((rig.held(), rig.stats().graph_pools.peak), (GIB, GIB));
+        launch(&last);
+        drop(last);
+        assert_ne!(rig.take(GIB, &other).address(), address);
+        lane.queue.finish();
+        assert_eq!(rig.cycle(GIB, &other), address);
+    }
+}
+
+#[test]
+fn a_later_graph_of_a_pool_leaves_the_outputs_of_an_earlier_one_alone() {
+    for backend in BACKENDS {
+        let rig = Rig::on(backend);
+        let lane = rig.lane();
+        let (first, output) = rig.graph_of(&lane, || rig.take(GIB, &lane));
+        let work = || Ok::<_, Error>(rig.cycle(GIB, &lane));
+        let (second, temporary) = first.capture_in_same_pool(work).unwrap();
+        assert_ne!(temporary, output.address());
+        [&first, &second].into_iter().for_each(launch);
+        rig.give(output, &lane);
+    }
+}
+
+#[test]
+fn forked_streams_allocate_in_the_capture() {
+    for backend in BACKENDS {
+        let rig = Rig::on(backend);
+        let lane = rig.lane();
+        let (graph, ()) = rig.graph_of(&lane, || {
+            let (fork, shared) = (rig.lane(), rig.take(GIB, &lane));
+            rig.share(&shared, &lane, &fork);
+            rig.give(shared, &lane);
+            assert_eq!(rig.cycle(GIB, &fork), rig.cycle(GIB, &fork));
+            rig.cycle(GIB, &lane);
+            lane.queue.wait_for(&fork.queue);
+        });
+        assert_eq!((rig.stats().graph_pools.current, rig.sim.ledger().streams), (3 * GIB, 1));
+        disturb(&rig, &lane);
+        launch(&graph);
+    }
+}
+
+#[test]
+fn captures_on_two_threads_have_a_pool_each() {
+    for backend in BACKENDS {
+        let rig = Rig::on(backend);
+        let (a, b) = (rig.lane(), rig.lane());
+        let (outer, (inner, _)) = rig.graph_of(&a, || {
+            rig.cycle(GIB, &a);
+            elsewhere(|| rig.graph_of(&b, || rig.cycle(GIB, &b)))
+        });
+        [&outer, &inner].into_iter().for_each(launch);
+        assert_eq!(rig.stats().graph_pools.current, 2 * GIB);
+    }
+}
+
+#[test]
+fn no_work_of_the_allocator_breaks_a_capture() {
+    // A per-thread stream is a blocking one, so its capture also rules out the legacy stream.
+    let cases = BACKENDS.into_iter().flat_map(|it| [(it, false), (it, true)]);
+    for ((backend, is_blocking), is_announced) in cases.flat_map(|it| [(it, false), (it, true)]) {
+        let rig = Rig::on(backend);
+        let (lane, side) = (if is_blocking { rig.thread_lane() } else { rig.lane() }, rig.lane());
+        let legacy =
+            Lane { queue: rig.sim.default_stream(0).unwrap(), stream: rig.default_stream() };
+        let [own, shared] = [&lane, &side].map(|lane| rig.take(GIB, lane));
+        rig.share(&shared, &side, &lane);
+        rig.cycle(GIB, &lane);
+        rig.cycle(GIB, &legacy);
+
+        let work = || {
+            elsewhere(|| {
+                [own, shared].into_iter().for_each(|block| rig.free(block).unwrap());
+                disturb(&rig, &side);
+                let other =
+                    Allocator::builder().backend(backend).simulated(&rig.sim).build().unwrap();
+                let _ = other.allocate(GIB, &other.stream(&side.queue).unwrap()).unwrap();
+            });
+            disturb(&rig, &side);
+        };
+        if is_announced {
+            rig.graph_of(&lane, work);
+        } else {
+            lane.queue.begin_capture();
+            work();
+            assert!(lane.queue.end_capture());
+        }
+        rig.trim().unwrap();
+        assert_eq!((rig.held(), rig.sim.ledger().changed_modes), (0, 0));
+    }
+}
+
+#[test]
+fn a_capture_that_the_allocator_did_not_begin_gets_no_memory() {
+    for backend in BACKENDS {
+        let rig = Rig::on(backend);
+        let (lane, fork) = (rig.lane(), rig.lane());
+        let cached = rig.cycle(MIB, &lane);
+        lane.queue.begin_capture();
+        fork.queue.wait_for(&lane.queue);
+        for (bytes, lane) in [(MIB, &lane), (GIB, &lane), (MIB, &fork)] {
+            let message = rig.try_take(bytes, lane).unwrap_err().to_string();
+            assert!(message.contains("Allocator::capture"), "{message}");
+        }
+        assert!(matches!(rig.cublas_workspace(HANDLE, &lane.stream), Err(Error::Capture(_))));
+        assert!(lane.queue.end_capture());
+        assert_eq!(rig.cycle(MIB, &lane), cached);
+    }
+}
+
+#[test]
+fn a_capture_that_is_ended_from_inside_keeps_its_memory_for_good() {
+    let rig = Rig::on(Backend::Vmm);
+    let lane = rig.lane();
+    let work = || {
+        rig.cycle(GIB, &lane);
+        Ok::<_, Error>(lane.queue.end_capture())
+    };
+    assert!(matches!(rig.capture(&lane.stream, work), Err(Error::Capture(_))));
+    rig.trim().unwrap();
+    assert_eq!(rig.stats().graph_pools.current, GIB);
+}
+
+#[test]
+fn what_cannot_be_captured_is_refused_and_harms_no_capture() {
+    let rig = Rig::on(Backend::Vmm);
+    let (lane, nothing) = (rig.lane(), || Ok::<_, Error>(()));
+    assert!(matches!(rig.capture(&rig.default_stream(), nothing), Err(Error::Capture(_))));
+    let foreign = Rig::on(Backend::Vmm);
+    assert!(matches!(foreign.capture(&lane.stream, nothing), Err(Error::InvalidStream(_))));
+    let (earlier, ()) = rig.capture(&lane.stream, nothing).unwrap();
+    rig.graph_of(&lane, || {
+        assert!(matches!(rig.capture(&lane.stream, nothing), Err(Error::Capture(_))));
+        assert!(matches!(try_launch(&earlier), Err(Error::Capture(_))));
+        assert!(matches!(rig.try_take(81 * GIB, &lane), Err(Error::OutOfMemory(_))));
+        drop(earlier);
+    });
+}
+
+#[test]
+fn a_driver_without_captures_allocates_and_refuses_to_capture() {
+    let rig = Rig::new(SimConfig::default().driver_version(9020), Allocator::builder());
+    let lane = rig.lane();
+    rig.cycle(GIB, &lane);
+    let message = rig.capture(&lane.stream, || Ok::<_, Error>(())).unwrap_err().to_string();
+    assert!(message.contains("lacks this function"), "{message}");
+    assert_eq!(rig.trim().unwrap(), GIB);
+}
+
+#[test]
+fn thousands_of_graphs_do_not_use_up_the_addresses() {
+    let rig = Rig::on(Backend::Vmm);
+    let lane = rig.lane();
+    let graphs = Vec::from_iter((0..2000).map(|_| rig.graph_of(&lane, || rig.cycle(8, &lane))));
+    let highest = graphs.iter().map(|&(_, address)| address).max().unwrap();
+    assert!(highest < 16 << 40, "a process has 128 TiB");
+}

@@ -1,0 +1,158 @@
+//! The machines and the operations that the model is tried on.
+
+use cuvmm::sim::{Calls, Fault};
+use cuvmm::{Backend, Slack};
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+
+use crate::rig::*;
+
+pub const LANES: usize = 3;
+
+#[derive(Clone, Debug)]
+pub enum Step {
+    Allocate {
+        lane: usize,
+        bytes: usize,
+        align: usize,
+    },
+    Free(Index),
+    /// Frees a block and asks for its size again, which must need no driver.
+    Recycle(Index),
+    Advance {
+        lane: usize,
+        kernels: usize,
+    },
+    /// Drops a stream with its work queued, and makes another.
+    Replace {
+        lane: usize,
+    },
+    Trim {
+        target: usize,
+    },
+    /// Reads a block on another stream, which is recorded.
+    Share {
+        block: Index,
+        lane: usize,
+    },
+    Capture(Script),
+    Launch(Index),
+    DropGraph(Index),
+    Inject(Fault),
+    Heal,
+}
+
+/// A capture on `lane`, or on the stream of the graph whose pool it shares. The next lane is forked
+/// into it, and the one after that stays outside.
+#[derive(Clone, Debug)]
+pub struct Script {
+    pub lane: usize,
+    pub sibling: Option<Index>,
+    pub steps: Vec<Inside>,
+    pub is_broken: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Inside {
+    Allocate {
+        on_fork: bool,
+        bytes: usize,
+    },
+    /// Frees a block of the capture. With `is_shared` its other stream reads it first.
+    Free {
+        block: Index,
+        is_shared: bool,
+    },
+    /// Reads an older block of the captured stream, and frees it.
+    Consume(Index),
+    AllocateOutside(usize),
+    Trim,
+}
+
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub backend: Backend,
+    pub granule: usize,
+    pub device_bytes: usize,
+    pub max_reservation: usize,
+    pub limit: usize,
+    pub slack: Slack,
+    pub chunk_size: Option<usize>,
+}
+
+pub fn machines() -> impl Strategy<Value = Machine> {
+    let sizes = (select(&[256 * MIB, 80 * GIB]), select(&[128 * MIB, usize::MAX]));
+    let settings = (
+        select(&[151 * MIB, 400 * MIB, usize::MAX]),
+        select(&[Slack::Fraction(0.0), Slack::Fraction(0.01), Slack::Unlimited]),
+        select(&[None, Some(6 * MIB), Some(32 * MIB)]),
+    );
+    let backends = select(&[Backend::Vmm, Backend::Vmm, Backend::Fallback]);
+    (backends, select(&[64 * KIB, 2 * MIB, 2 * MIB]), sizes, settings).prop_map(
+        |(backend, granule, (device_bytes, max_reservation), (limit, slack, chunk_size))| Machine {
+            backend,
+            granule,
+            device_bytes,
+            max_reservation,
+            limit,
+            slack,
+            chunk_size,
+        },
+    )
+}
+
+fn sizes() -> impl Strategy<Value = usize> {
+    prop_oneof![1..2 * KIB, 1..2 * MIB, 1..60 * MIB, (1..8usize).prop_map(|n| n << 22)]
+}
+
+fn scripts() -> impl Strategy<Value = Script> {
+    let inside = prop_oneof![
+        6 => (any::<bool>(), sizes()).prop_map(|(on_fork, bytes)| Inside::Allocate { on_fork, bytes }),
+        5 => any::<(Index, bool)>().prop_map(|(block, is_shared)| Inside::Free { block, is_shared }),
+        1 => any::<Index>().prop_map(Inside::Consume),
+        2 => sizes().prop_map(Inside::AllocateOutside),
+        1 => Just(Inside::Trim),
+    ];
+    (
+        0..LANES,
+        any::<Option<Index>>(),
+        prop::collection::vec(inside, 0..12),
+        prop::bool::weighted(0.2),
+    )
+        .prop_map(|(lane, sibling, steps, is_broken)| Script {
+            lane,
+            sibling,
+            steps,
+            is_broken,
+        })
+}
+
+pub fn steps() -> impl Strategy<Value = Step> {
+    let aligns = prop_oneof![5 => Just(512), 1 => (0..26).prop_map(|power| 1usize << power)];
+    let codes = select(&[OUT_OF_MEMORY, UNKNOWN]);
+    let faults = (any::<u32>(), codes, 0..20u64, any::<bool>()).prop_map(
+        move |(bits, code, spared, once)| {
+            let calls = Calls::from_bits_truncate(bits);
+            if once {
+                Fault::new(calls, code).after(spared).once()
+            } else {
+                Fault::new(calls & lasting_faults(), code).after(spared)
+            }
+        },
+    );
+    prop_oneof![
+        30 => (0..LANES, sizes(), aligns)
+            .prop_map(|(lane, bytes, align)| Step::Allocate { lane, bytes, align }),
+        25 => any::<Index>().prop_map(Step::Free),
+        3 => any::<Index>().prop_map(Step::Recycle),
+        10 => (0..LANES, 0..12usize).prop_map(|(lane, kernels)| Step::Advance { lane, kernels }),
+        2 => (0..LANES).prop_map(|lane| Step::Replace { lane }),
+        1 => prop_oneof![Just(0), 0..300 * MIB].prop_map(|target| Step::Trim { target }),
+        6 => (any::<Index>(), 0..LANES).prop_map(|(block, lane)| Step::Share { block, lane }),
+        2 => scripts().prop_map(Step::Capture),
+        3 => any::<Index>().prop_map(Step::Launch),
+        3 => any::<Index>().prop_map(Step::DropGraph),
+        1 => faults.prop_map(Step::Inject),
+        4 => Just(Step::Heal),
+    ]
+}
