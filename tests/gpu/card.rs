@@ -2,26 +2,33 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::CStr;
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use cudarc::driver::{CudaContext, CudaStream, result, sys};
-use cuvmm::{Allocator, Block, Stream};
+use cudarc::driver::{
+    CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg, result, sys,
+};
+use cudarc::nvrtc::Ptx;
+use cuvmm::{Allocator, Backend, Block, Stream};
 
-const KERNELS: &str = concat!(include_str!("kernels.ptx"), "\0");
+pub const MIB: usize = 1 << 20;
+pub const GIB: usize = 1 << 30;
+
+pub const WIDE: LaunchConfig =
+    LaunchConfig { grid_dim: (256, 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
+
+pub type Fallible<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// The tests read the device's free memory, so they take turns.
 static TURN: Mutex<()> = Mutex::new(());
 
 pub struct Card {
     pub context: Arc<CudaContext>,
-    /// `CUfunction`s, as numbers so that threads can share them.
-    pattern: usize,
-    stall: usize,
+    pub pattern: CudaFunction,
+    stall: CudaFunction,
     /// The device's count of wrong words.
-    wrong: u64,
+    pub wrong: u64,
     last_seed: AtomicU64,
     _turn: MutexGuard<'static, ()>,
 }
@@ -31,7 +38,7 @@ pub struct Lane<'a> {
     card: &'a Card,
     allocator: &'a Allocator,
     pub queue: Arc<CudaStream>,
-    stream: Stream,
+    pub stream: Stream,
 }
 
 /// A block with a pattern that no other has had.
@@ -44,30 +51,54 @@ impl Card {
     pub fn take() -> Self {
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let context = CudaContext::new(0).unwrap();
-        // SAFETY: the image ends in a zero byte, and the counter is set before it is read.
-        let (module, wrong) = unsafe {
+        // SAFETY: the counter is set before it is read.
+        let wrong = unsafe {
             let wrong = result::malloc_sync(8).unwrap();
             result::memset_d8_sync(wrong, 0, 8).unwrap();
-            (result::module::load_data(KERNELS.as_ptr().cast()).unwrap(), wrong)
+            wrong
         };
-        // SAFETY: the module stays loaded for as long as the context lives.
-        let find = |name: &CStr| unsafe { result::module::get_function(module, name.into()) };
-        let [pattern, stall] = [c"pattern", c"stall"].map(|name| find(name).unwrap() as usize);
+        let module = context.load_module(Ptx::from_src(include_str!("kernels.ptx"))).unwrap();
+        let [pattern, stall] = ["pattern", "stall"].map(|it| module.load_function(it).unwrap());
         let card = Self { context, pattern, stall, wrong, last_seed: 0.into(), _turn };
         // A kernel's first launch may take memory and wait for the device.
-        card.launch(&card.context.default_stream(), pattern, 1, [0; 4]);
-        card.launch(&card.context.default_stream(), stall, 1, [0]);
+        launch(&card.context.default_stream(), &card.pattern, WIDE, &[0; 4]);
+        card.stall(&card.context.default_stream(), 0);
         card.context.synchronize().unwrap();
         card
     }
 
+    pub fn queue(&self) -> Arc<CudaStream> {
+        self.context.new_stream().unwrap()
+    }
+
     pub fn lane<'a>(&'a self, allocator: &'a Allocator) -> Lane<'a> {
-        let queue = self.context.new_stream().unwrap();
+        self.lane_on(allocator, self.queue())
+    }
+
+    pub fn lane_on<'a>(&'a self, allocator: &'a Allocator, queue: Arc<CudaStream>) -> Lane<'a> {
         Lane { card: self, allocator, stream: allocator.stream(&queue).unwrap(), queue }
     }
 
     pub fn free_bytes(&self) -> usize {
         self.context.mem_get_info().unwrap().0
+    }
+
+    pub fn stall(&self, queue: &CudaStream, milliseconds: u64) {
+        let one_thread = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), ..WIDE };
+        launch(queue, &self.stall, one_thread, &[milliseconds * 1_000_000]);
+    }
+
+    /// Queues the writing of a new pattern.
+    pub fn write(&self, queue: &CudaStream, block: Block) -> Filled {
+        let seed = (self.last_seed.fetch_add(1, Ordering::Relaxed) + 1) << 40;
+        launch(queue, &self.pattern, WIDE, &[block.address(), block.len() as u64 / 8, seed, 0]);
+        Filled { block, seed }
+    }
+
+    /// Queues the checking of a block's pattern.
+    pub fn check(&self, queue: &CudaStream, Filled { block, seed }: &Filled) {
+        let words = block.len() as u64 / 8;
+        launch(queue, &self.pattern, WIDE, &[block.address(), words, *seed, self.wrong]);
     }
 
     /// Waits for all work, and says how many words the checks have found wrong.
@@ -78,36 +109,30 @@ impl Card {
         unsafe { result::memcpy_dtoh_sync(&mut count, self.wrong) }.unwrap();
         count[0]
     }
+}
 
-    fn launch<const N: usize>(
-        &self,
-        queue: &CudaStream,
-        kernel: usize,
-        grid: u32,
-        arguments: [u64; N],
-    ) {
-        self.context.bind_to_thread().unwrap();
-        let mut pointers = arguments.each_ref().map(|it| ptr::from_ref(it).cast_mut().cast());
-        let (grid, width, stream) = ((grid, 1, 1), (256, 1, 1), queue.cu_stream());
-        // SAFETY: each kernel takes that many 64-bit arguments, and touches only what they name.
-        unsafe { result::launch_kernel(kernel as _, grid, width, 0, stream, &mut pointers) }
-            .unwrap();
+fn launch(queue: &CudaStream, kernel: &CudaFunction, shape: LaunchConfig, arguments: &[u64]) {
+    let mut launch = queue.launch_builder(kernel);
+    for argument in arguments {
+        launch.arg(argument);
     }
+    // SAFETY: each kernel takes that many 64-bit arguments, and touches only what they name.
+    unsafe { launch.launch(shape) }.unwrap();
 }
 
 impl Lane<'_> {
     /// Allocates a block, and queues the writing of its pattern.
     pub fn fill(&self, bytes: usize) -> cuvmm::Result<Filled> {
-        let block = self.allocator.allocate(bytes, &self.stream)?;
-        let seed = (self.card.last_seed.fetch_add(1, Ordering::Relaxed) + 1) << 40;
-        self.pattern(&block, seed, 0);
-        Ok(Filled { block, seed })
+        Ok(self.card.write(&self.queue, self.allocator.allocate(bytes, &self.stream)?))
     }
 
-    /// Queues the checking of a block's pattern, and frees it.
-    pub fn check_and_free(&self, Filled { block, seed }: Filled) {
-        self.pattern(&block, seed, self.card.wrong);
-        self.allocator.free(block).unwrap();
+    pub fn check(&self, filled: &Filled) {
+        self.card.check(&self.queue, filled);
+    }
+
+    pub fn check_and_free(&self, filled: Filled) {
+        self.check(&filled);
+        self.allocator.free(filled.block).unwrap();
     }
 
     /// Leaves a cached block with work queued on it, and gives its address.
@@ -119,18 +144,21 @@ impl Lane<'_> {
     }
 
     pub fn stall(&self, milliseconds: u64) {
-        self.card.launch(&self.queue, self.card.stall, 1, [milliseconds * 1_000_000]);
+        self.card.stall(&self.queue, milliseconds);
     }
 
     pub fn is_busy(&self) -> bool {
-        // SAFETY: the stream is live.
-        unsafe { sys::cuStreamQuery(self.queue.cu_stream()) == sys::CUresult::CUDA_ERROR_NOT_READY }
+        is_busy(&self.queue)
     }
+}
 
-    fn pattern(&self, block: &Block, seed: u64, wrong: u64) {
-        let arguments = [block.address(), block.len() as u64 / 8, seed, wrong];
-        self.card.launch(&self.queue, self.card.pattern, 256, arguments);
-    }
+pub fn allocator(backend: Backend) -> Allocator {
+    Allocator::builder().backend(backend).build().unwrap()
+}
+
+pub fn is_busy(queue: &CudaStream) -> bool {
+    // SAFETY: the stream is live.
+    unsafe { sys::cuStreamQuery(queue.cu_stream()) == sys::CUresult::CUDA_ERROR_NOT_READY }
 }
 
 pub fn current_context() -> Option<sys::CUcontext> {
