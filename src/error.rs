@@ -175,6 +175,7 @@ pub(crate) mod code {
     pub const CAPTURE_UNSUPPORTED: u32 = 900;
     pub const CAPTURE_INVALIDATED: u32 = 901;
     pub const CAPTURE_UNJOINED: u32 = 904;
+    pub const CAPTURE_ISOLATION: u32 = 905;
     pub const CAPTURE_IMPLICIT: u32 = 906;
 }
 
@@ -195,6 +196,7 @@ fn meaning(code: u32) -> &'static str {
         code::CAPTURE_UNSUPPORTED => " (not allowed during a capture)",
         code::CAPTURE_INVALIDATED => " (an earlier call broke the capture)",
         code::CAPTURE_UNJOINED => " (a stream was forked into the capture and not joined)",
+        code::CAPTURE_ISOLATION => " (it would cross the edge of a capture)",
         code::CAPTURE_IMPLICIT => " (a blocking stream is being captured)",
         _ => "",
     }

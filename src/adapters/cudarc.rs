@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUstream;
 use crate::allocator::{Allocator, Register, Stream, StreamSource};
 use crate::driver::{RawContext, RawStream};
 use crate::error::{DriverError, Error, Result};
+use crate::streams::StreamOwner;
 
 impl StreamSource for Arc<CudaStream> {}
 
@@ -17,7 +18,8 @@ impl Register for Arc<CudaStream> {
         if !allocator.open_device().owns(RawContext(self.context().cu_ctx() as usize)) {
             return Err(Error::foreign_stream());
         }
-        allocator.register(RawStream(self.cu_stream() as usize), Some(self.clone()))
+        allocator
+            .register(RawStream(self.cu_stream() as usize), Some(StreamOwner::new(self.clone())))
     }
 }
 
@@ -33,7 +35,8 @@ impl Allocator {
     /// allocator may pass the handle to the driver, from any thread. So it may while the stream has
     /// live blocks or is in a [capture](Self::capture), and must not be destroyed before then.
     /// Dropping the last clone also ends what [`record_stream`](Self::record_stream) and a
-    /// [workspace](Self::cublas_workspace) promise for work that is queued later.
+    /// [workspace](Self::cublas_workspace) promise for work that is queued later. If the stream
+    /// is then in a capture that this allocator did not begin, what it has cached is lost for good.
     pub unsafe fn raw_stream(&self, stream: CUstream) -> Result<Stream> {
         self.register(RawStream(stream as usize), None)
     }

@@ -155,7 +155,8 @@ impl Allocator {
         let mut released = pools.trim(target)?;
         let is_above = |pools: &Pools| pools.stats().physical.current > target;
         // Only the work that is queued now is waited for, however much other threads add.
-        let mut fences = if is_above(&pools) { pools.all_fences() } else { Vec::new() }.into_iter();
+        let mut fences =
+            if is_above(&pools) { pools.all_fences()? } else { Vec::new() }.into_iter();
         while let Some(fence) = fences.next().filter(|_| is_above(&pools)) {
             drop(pools);
             fence.wait()?;

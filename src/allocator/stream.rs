@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Allocator;
 use crate::driver::RawStream;
 use crate::error::{Error, Result};
-use crate::streams::{StreamId, StreamKey, StreamOwner, thread_as_owner};
+use crate::streams::{StreamId, StreamKey, StreamOwner};
 
 /// A stream that an allocator knows, from [`Allocator::stream`] or [`Allocator::default_stream`].
 ///
@@ -79,7 +79,7 @@ impl Allocator {
 
     pub(crate) fn open_default_stream(&self, raw: RawStream) -> Stream {
         let key = StreamKey::here(raw);
-        self.open_stream(key, key.is_thread_bound().then(thread_as_owner))
+        self.open_stream(key, key.is_thread_bound().then(StreamOwner::of_this_thread))
     }
 
     fn open_stream(&self, key: StreamKey, owner: Option<StreamOwner>) -> Stream {

@@ -12,6 +12,7 @@ use crate::driver::sim::{SimConfig, SimDriver};
 use crate::driver::{Device, RawStream, with_second_try};
 use crate::error::{Error, Result};
 use crate::stats::{ChunkCounts, Stats};
+use crate::streams::StreamOwner;
 
 /// Progress is shown, and the clock is read, between batches of this many operations.
 const BATCH: usize = 4096;
@@ -177,5 +178,5 @@ fn new_stream(allocator: &Allocator) -> Result<Stream> {
 
     let device = allocator.open_device();
     let raw = device.call(|driver| driver.create_stream())?;
-    allocator.register(raw, Some(Arc::new(Owned(device.clone(), raw))))
+    allocator.register(raw, Some(StreamOwner::new(Arc::new(Owned(device.clone(), raw)))))
 }

@@ -94,13 +94,6 @@ impl Drop for Event {
     }
 }
 
-impl Device {
-    /// Whether a capture keeps events from being recorded on the stream.
-    pub fn is_taken_by_capture(&self, stream: RawStream) -> Outcome<bool> {
-        self.call(|driver| is_taken_by_capture(driver, stream))
-    }
-}
-
 /// The legacy stream is never captured, but is out of use while a blocking stream is.
 fn is_taken_by_capture(driver: &dyn Driver, stream: RawStream) -> Outcome<bool> {
     match driver.is_capturing(stream) {

@@ -91,7 +91,6 @@ pub(crate) trait Driver: Send + Sync {
     fn release_primary_context(&self, device: usize) -> Outcome;
     fn push_context(&self, context: RawContext) -> Outcome;
     fn pop_context(&self) -> Outcome;
-    fn synchronize_context(&self) -> Outcome;
     /// Free and total bytes on the current context's device.
     fn memory_info(&self) -> Outcome<(usize, usize)>;
 

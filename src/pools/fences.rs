@@ -1,7 +1,6 @@
 //! How freed memory passes from one stream to all: cached, then behind a fence, then idle.
 
 use std::cmp::Reverse;
-use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -108,20 +107,24 @@ impl Pools {
 
     /// Fences behind all the unfinished frees and moves that can be waited for. The stream with the
     /// most to give comes first.
-    pub fn all_fences(&mut self) -> Vec<Arc<Fence>> {
-        let streams = self.unfinished_streams().into_iter();
-        let mut fences: Vec<_> = streams.filter_map(|stream| self.final_fence(stream)).collect();
+    pub fn all_fences(&mut self) -> Outcome<Vec<Fence>> {
+        let mut fences = Vec::new();
+        for stream in self.unfinished_streams() {
+            fences.extend(self.final_fence(stream)?);
+        }
         fences.extend(self.streams.loose_fences());
-        fences
+        Ok(fences)
     }
 
     /// The first of [`Self::all_fences`], but `own` comes last: it can use its cache as it is.
-    pub(super) fn next_fence(&mut self, own: StreamId) -> Option<Arc<Fence>> {
-        let mut others = self.unfinished_streams().into_iter().filter(|&stream| stream != own);
-        others
-            .find_map(|stream| self.final_fence(stream))
-            .or_else(|| self.streams.loose_fences().next())
-            .or_else(|| self.final_fence(own))
+    pub(super) fn next_fence(&mut self, own: StreamId) -> Outcome<Option<Fence>> {
+        for stream in self.unfinished_streams().into_iter().filter(|&stream| stream != own) {
+            if let Some(fence) = self.final_fence(stream)? {
+                return Ok(Some(fence));
+            }
+        }
+        let loose = self.streams.loose_fences().next();
+        if loose.is_some() { Ok(loose) } else { self.final_fence(own) }
     }
 
     /// No fewer than the fences that a request may have to wait for, if no other thread adds any.
@@ -136,9 +139,10 @@ impl Pools {
         streams
     }
 
-    fn final_fence(&mut self, stream: StreamId) -> Option<Arc<Fence>> {
+    pub(super) fn final_fence(&mut self, stream: StreamId) -> Outcome<Option<Fence>> {
         self.fence_frees(stream);
-        self.streams.final_fence(stream)
+        self.streams.seal_by_all_means(stream)?;
+        Ok(self.streams.last_fence(stream))
     }
 
     pub(super) fn cached_bytes(&self, stream: StreamId) -> usize {

@@ -13,7 +13,7 @@ use crate::driver::{CaptureId, Outcome};
 use crate::error::{Error, Result};
 use crate::interval_map::IntervalId;
 use crate::stats::Gauge;
-use crate::streams::{StreamId, ThreadKey};
+use crate::streams::{StreamId, StreamKey, ThreadKey};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GraphId(u64);
@@ -37,8 +37,10 @@ struct Capture {
     id: CaptureId,
     pool: PoolId,
     thread: ThreadKey,
-    /// The streams that we know to be in it. It is a user of each.
+    /// The streams that we know to be in it, first the one that it began on. It is a user of each.
     members: Vec<StreamId>,
+    /// The blocks that it has allocated and not freed, which no real work has used yet.
+    fresh: HashSet<IntervalId>,
 }
 
 #[derive(Default)]
@@ -67,6 +69,11 @@ impl Graphs {
 
     fn index_of(&self, id: CaptureId) -> Option<usize> {
         self.captures.iter().position(|capture| capture.id == id)
+    }
+
+    fn of_this_thread(&self) -> Vec<usize> {
+        let is_ours = |&index: &usize| self.captures[index].thread == ThreadKey::current();
+        (0..self.captures.len()).filter(is_ours).collect()
     }
 
     fn pool_mut(&mut self, pool: PoolId) -> &mut PrivatePool {
@@ -116,7 +123,8 @@ impl Pools {
         let (graph, thread) = (GraphId(graphs.last_id), ThreadKey::current());
         graphs.pool_mut(pool).graphs += 1;
         graphs.leases.insert(graph, Lease { pool, held: HashSet::new() });
-        graphs.captures.push(Capture { graph, id, pool, thread, members: Vec::new() });
+        let (members, fresh) = Default::default();
+        graphs.captures.push(Capture { graph, id, pool, thread, members, fresh });
         self.streams.is_capture_open = true;
         self.enrol(self.graphs.captures.len() - 1, origin);
         Ok((graph, id))
@@ -124,8 +132,12 @@ impl Pools {
 
     /// Closes a capture, which `end` ends.
     pub fn close_capture<T>(&mut self, graph: GraphId, end: impl FnOnce() -> T) -> T {
-        // cuBLAS doesn't say when it uses a workspace, so the stream's being here must do.
-        for (stream, id) in self.workspaces.blocks() {
+        // Nobody says when a workspace or a recorded block is used, so the stream's being here must do.
+        let mut in_reach = self.workspaces.blocks();
+        for (&id, ties) in &self.ties {
+            in_reach.extend(ties.streams.iter().map(|&user| (user, id)));
+        }
+        for (stream, id) in in_reach {
             self.hold_if_captured(id, stream);
         }
         let ending = end();
@@ -146,18 +158,37 @@ impl Pools {
         ending
     }
 
-    /// Whether the capture is one that was opened here.
-    pub fn knows(&self, id: CaptureId) -> bool {
-        self.graphs.index_of(id).is_some()
+    /// Notes that the stream is in the capture `id`, which must be one that was opened here.
+    pub fn join_capture(&mut self, stream: StreamId, id: CaptureId) -> Result<usize> {
+        let index = self.graphs.index_of(id).ok_or_else(Error::unknown_capture)?;
+        self.enrol(index, stream);
+        Ok(index)
+    }
+
+    /// Whether the stream began an open capture, and so has no real work.
+    pub fn is_origin(&self, key: StreamKey) -> bool {
+        let stream = self.streams.find(key);
+        self.graphs.captures.iter().any(|capture| capture.members.first() == stream.as_ref())
+    }
+
+    pub fn is_thread_capturing(&self) -> bool {
+        !self.graphs.of_this_thread().is_empty()
+    }
+
+    /// Whether the stream is in a capture that this thread began, or neither has to do with any.
+    pub fn is_in_step_with_thread(&mut self, stream: StreamId) -> Outcome<bool> {
+        let of_stream = self.capture_of(stream)?;
+        let of_thread = self.graphs.of_this_thread();
+        Ok(of_stream.map_or(of_thread.is_empty(), |own| of_thread.contains(&own)))
     }
 
     /// Serves a request whose stream is in the capture `id`.
     pub fn allocate_captured(&mut self, request: Request, id: CaptureId) -> Result<Progress> {
-        let index = self.graphs.index_of(id).ok_or_else(Error::unknown_capture)?;
-        self.enrol(index, request.stream);
+        let index = self.join_capture(request.stream, id)?;
         let request = Request { pools: self.graphs.captures[index].pool, ..request };
         let progress = self.allocate_somehow(request)?;
-        if let Progress::Done(_) = progress {
+        if let Progress::Done(grant) = progress {
+            self.graphs.captures[index].fresh.insert(grant.id);
             self.graphs.taken += request.len();
         }
         Ok(progress)
@@ -172,8 +203,7 @@ impl Pools {
 
     /// Holds a block for the graphs that this thread is capturing. Says whether there are any.
     pub fn hold_for_this_thread(&mut self, block: IntervalId) -> bool {
-        let is_ours = |&index: &usize| self.graphs.captures[index].thread == ThreadKey::current();
-        let indexes: Vec<_> = (0..self.graphs.captures.len()).filter(is_ours).collect();
+        let indexes = self.graphs.of_this_thread();
         indexes.iter().for_each(|&index| self.hold(block, index));
         !indexes.is_empty()
     }
@@ -185,20 +215,23 @@ impl Pools {
         let _ = self.pass_recorded_fences(stream);
     }
 
-    /// If the stream is in a capture, holds the block for its graph. Says whether that capture is
-    /// the one that has the block's pool.
-    pub fn hold_if_captured(&mut self, block: IntervalId, stream: StreamId) -> bool {
-        match self.capture_of(stream) {
-            Ok(Some(index)) => {
-                self.hold(block, index);
-                self.graphs.captures[index].pool == self.blocks.map().value(block).pool.id()
-            }
-            Ok(None) => false,
-            Err(_) => {
-                (0..self.graphs.captures.len()).for_each(|index| self.hold(block, index));
-                false
-            }
-        }
+    /// If the stream is in a capture, holds the block for its graph, and gives the capture.
+    pub fn hold_if_captured(&mut self, block: IntervalId, stream: StreamId) -> Option<usize> {
+        let Ok(capture) = self.capture_of(stream) else {
+            (0..self.graphs.captures.len()).for_each(|index| self.hold(block, index));
+            return None;
+        };
+        capture.inspect(|&index| self.hold(block, index))
+    }
+
+    /// Like [`Self::hold_if_captured`], at a free. Says whether the block's stream may reuse it in
+    /// the capture: it is of that pool, and no real work on the stream can still use it.
+    pub(super) fn free_in_capture(&mut self, block: IntervalId, owner: StreamId) -> bool {
+        let (index, pool) =
+            (self.hold_if_captured(block, owner), self.blocks.map().value(block).pool);
+        let was_fresh = self.graphs.captures.iter_mut().any(|capture| capture.fresh.remove(&block));
+        let capture = index.map(|index| &self.graphs.captures[index]);
+        capture.is_some_and(|it| it.pool == pool.id() && (was_fresh || it.members[0] == owner))
     }
 
     /// The graph's launches have run.

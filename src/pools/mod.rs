@@ -17,7 +17,6 @@ mod trim;
 mod workspaces;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 pub(crate) use self::blocks::PoolId;
 use self::blocks::{Blocks, Label, Pool, State};
@@ -75,7 +74,7 @@ pub(crate) struct Grant {
 pub(crate) enum Progress {
     Done(Grant),
     /// Try again when this fence has passed.
-    Blocked(Arc<Fence>),
+    Blocked(Fence),
 }
 
 /// `physical = live + pending + cached + idle`, apart from what the backing is still trying to

@@ -25,7 +25,7 @@ impl Pools {
         }
 
         self.collect(stream)?;
-        if let Some(fence) = self.next_fence(stream) {
+        if let Some(fence) = self.next_fence(stream)? {
             return Ok(Progress::Blocked(fence));
         }
 

@@ -3,7 +3,8 @@
 use super::Pools;
 use super::blocks::{Epoch, PoolId};
 use super::fences::Cargo;
-use crate::driver::with_second_try;
+use crate::driver::{Outcome, with_second_try};
+use crate::error::DriverError;
 use crate::streams::{StreamId, StreamKey, StreamOwner};
 
 /// What the pools know of a stream.
@@ -86,8 +87,8 @@ impl Pools {
         // If the driver won't say what has passed, the fence below covers it all.
         let _ = self.collect(stream);
         if is_abandoned || !self.has_unfinished(stream) {
-            self.fence_frees(stream);
-            if self.streams.seal_by_all_means(stream) || !self.streams.can_linger(stream) {
+            let _ = self.final_fence(stream);
+            if self.streams.is_sealed(stream) || !self.streams.can_linger(stream) {
                 self.streams.close(stream);
             }
         }
@@ -103,26 +104,24 @@ impl Pools {
         &mut self.accounts[stream.0 as usize]
     }
 
-    /// Waits for every stream that may use the memory. Says whether none of them still can.
-    fn finish_all_work(&mut self) -> bool {
+    /// Waits for every stream that may use the memory. Says whether all could be fenced.
+    fn finish_all_work(&mut self) -> Outcome<bool> {
         let mut fences: Vec<_> = self.streams.loose_fences().collect();
-        let mut is_all_fenced = true;
         for stream in self.streams.ids() {
             if self.streams.key(stream).is_some() {
                 self.fence_now(stream, Cargo::Nothing);
             }
-            fences.extend(self.streams.final_fence(stream));
-            is_all_fenced &= self.streams.is_sealed(stream) || !self.streams.is_capture_in_sight();
+            fences.extend(self.final_fence(stream)?);
         }
-        // A context that is lost runs nothing any more.
-        let outcomes = fences.iter().map(|fence| with_second_try(|| fence.wait()));
-        is_all_fenced && outcomes.filter_map(Result::err).all(|error| error.is_fatal())
+        fences.iter().try_for_each(|fence| with_second_try(|| fence.wait()))?;
+        Ok(self.streams.ids().all(|stream| self.streams.is_sealed(stream)))
     }
 }
 
 impl Drop for Pools {
     fn drop(&mut self) {
-        if self.physical() > 0 && !self.finish_all_work() {
+        // A context that is lost runs nothing any more.
+        if self.physical() > 0 && !self.finish_all_work().unwrap_or_else(DriverError::is_fatal) {
             // A leak is better than taking memory from under a kernel, or breaking a capture.
             self.backing.leak();
         }

@@ -42,9 +42,12 @@ impl Pools {
             return debug_assert!(false, "a block can be freed only once");
         };
         self.count_free(id, bytes);
-        let is_in_own_capture = self.hold_if_captured(id, owner);
+        let is_reusable_in_capture = self.free_in_capture(id, owner);
         let is_private = self.blocks.map().value(id).pool.is_private();
-        if self.ties.contains_key(&id) || !events.is_empty() || is_private && !is_in_own_capture {
+        if self.ties.contains_key(&id)
+            || !events.is_empty()
+            || is_private && !is_reusable_in_capture
+        {
             self.make_pending(id, owner, events);
         } else if is_private {
             self.graphs.taken -= self.blocks.map().span(id).len();

@@ -1,9 +1,7 @@
 //! What tells one stream from another.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::StreamOwner;
 use crate::driver::RawStream;
 
 /// A handle, and for the per-thread default stream the thread too.
@@ -58,10 +56,4 @@ impl ThreadKey {
         thread_local!(static KEY: u64 = NEXT.fetch_add(1, Ordering::Relaxed));
         Self(KEY.with(|&key| key))
     }
-}
-
-/// Stands for this thread's default stream: the thread holds it until it exits.
-pub(crate) fn thread_as_owner() -> StreamOwner {
-    thread_local!(static LIFE: Arc<()> = Arc::new(()));
-    LIFE.try_with(Arc::clone).unwrap_or_default()
 }

@@ -3,27 +3,25 @@
 //! Fences are recorded late, when somebody else wants the memory, so a free costs no driver call.
 //! That needs the stream's handle, so a stream is kept alive until it is [closed](Streams::close).
 
-mod fence;
 mod key;
+mod owner;
+mod queue;
 mod waiting;
 
-use std::any::Any;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-pub(crate) use self::fence::Fence;
-use self::fence::Queue;
-pub(crate) use self::key::{StreamKey, ThreadKey, thread_as_owner};
+pub(crate) use self::key::{StreamKey, ThreadKey};
+pub(crate) use self::owner::StreamOwner;
+pub(crate) use self::queue::Fence;
+use self::queue::Queue;
 use crate::driver::{Device, Event};
 
 /// A stream's slot. It is used again once nothing refers to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct StreamId(pub u32);
-
-/// Keeps a stream's handle valid. Once ours is the last reference, nobody can queue more work.
-pub(crate) type StreamOwner = Arc<dyn Any + Send + Sync>;
 
 struct Slot<T> {
     /// `None` once closed: the handle may have been destroyed.
@@ -49,7 +47,7 @@ pub(crate) struct Streams<T> {
     slots: Vec<Slot<T>>,
     open: HashMap<StreamKey, StreamId>,
     /// Fences on streams that we don't know, in no order.
-    loose: VecDeque<(Arc<Fence>, T)>,
+    loose: VecDeque<(Fence, T)>,
     /// Recorded again and again, to see whether a stream is idle.
     probe: Option<Event>,
     /// While set, the legacy stream is left alone: a blocking stream may join the capture at any
@@ -80,10 +78,9 @@ impl<T> Streams<T> {
         let slot = &mut self.slots[id.0 as usize];
         slot.key = Some(key);
         slot.users += 1;
-        if let Some(owner) = owner.filter(|new| !slot.owners.iter().any(|it| Arc::ptr_eq(it, new)))
-        {
+        if let Some(owner) = owner.filter(|new| !slot.owners.contains(new)) {
             // The first may be the one that destroys the handle. The rest can go when unused.
-            match slot.owners.iter_mut().skip(1).find(|it| Arc::strong_count(it) == 1) {
+            match slot.owners.iter_mut().skip(1).find(|it| it.is_last()) {
                 Some(unused) => self.device.discard(std::mem::replace(unused, owner)),
                 None => slot.owners.push(owner),
             }
@@ -122,8 +119,7 @@ impl<T> Streams<T> {
     /// For a stream with no users: whether it will get no more work that we must know of.
     pub fn is_abandoned(&self, id: StreamId) -> bool {
         let slot = self.slot(id);
-        slot.key != Some(StreamKey::LEGACY)
-            && slot.owners.iter().all(|owner| Arc::strong_count(owner) == 1)
+        slot.key != Some(StreamKey::LEGACY) && slot.owners.iter().all(StreamOwner::is_last)
     }
 
     /// Forgets the handle. The slot stays taken until its fences have passed.

@@ -1,7 +1,8 @@
 //! Putting things behind fences, and finding the fences that have passed.
 //!
 //! An event can't always be recorded: the stream may be in a capture, or another thread's default
-//! stream, and the driver may refuse. What waits then passes with the stream's next event.
+//! stream, and the driver may refuse. What waits then passes with the stream's next event. The
+//! device is never waited for instead, since that would break every capture.
 
 use std::sync::Arc;
 
@@ -13,12 +14,13 @@ impl<T> Streams<T> {
     /// can't name the stream, all that was queued when it was last [marked](Self::mark).
     pub fn fence(&mut self, id: StreamId, cargo: T) {
         self.slot_mut(id).queue.push(cargo);
-        self.seal(id);
+        // A refusal is reported by whoever has to wait for the cargo.
+        let _ = self.seal(id);
     }
 
     /// Puts `cargo` behind an event on a stream that we don't know.
     pub fn fence_at(&mut self, event: Event, cargo: T) {
-        self.loose.push_back((Arc::new(Fence::At(event)), cargo));
+        self.loose.push_back((Arc::new(event), cargo));
     }
 
     /// Something has just come to depend on the stream's work. No other thread can record an event
@@ -31,30 +33,19 @@ impl<T> Streams<T> {
         }
     }
 
-    /// Tries every way to put an event behind all that waits. Says whether there is one.
-    pub fn seal_by_all_means(&mut self, id: StreamId) -> bool {
-        self.seal(id);
-        if let Some(key) = self.key(id).filter(|key| !key.is_here()) {
-            self.seal_on(id, key.stand_in());
-        }
-        self.slot(id).queue.is_sealed()
+    /// Tries every way to put an event behind all that waits. Only a capture excuses a failure.
+    pub fn seal_by_all_means(&mut self, id: StreamId) -> Outcome {
+        self.seal(id)?;
+        let far = self.key(id).filter(|key| !key.is_here());
+        far.map_or(Ok(()), |key| self.seal_on(id, key.stand_in()))
     }
 
     /// A fence behind as much of what waits as can be waited for now.
-    pub fn final_fence(&mut self, id: StreamId) -> Option<Arc<Fence>> {
-        if self.seal_by_all_means(id) || self.is_capture_in_sight() {
-            return self.slot(id).queue.last_event().cloned();
-        }
-        let whole_device =
-            Fence::WholeDevice { device: self.device.clone(), was_awaited: false.into() };
-        let queue = &mut self.slot_mut(id).queue;
-        if queue.last_fence().is_none() {
-            queue.seal(whole_device);
-        }
-        queue.last_fence().cloned()
+    pub fn last_fence(&self, id: StreamId) -> Option<Fence> {
+        self.slot(id).queue.last_fence()
     }
 
-    pub fn loose_fences(&self) -> impl ExactSizeIterator<Item = Arc<Fence>> {
+    pub fn loose_fences(&self) -> impl ExactSizeIterator<Item = Fence> {
         self.loose.iter().map(|(fence, _)| fence.clone())
     }
 
@@ -74,7 +65,7 @@ impl<T> Streams<T> {
         if is_idle {
             passed.extend(self.slot_mut(id).queue.take_all());
         } else {
-            self.seal(id);
+            let _ = self.seal(id);
             self.poll_fences(id, passed)?;
         }
         Ok(is_idle)
@@ -89,21 +80,13 @@ impl<T> Streams<T> {
     /// Asks at most `count` of the loose fences, each in its turn.
     pub fn poll_loose(&mut self, count: usize, passed: &mut impl Extend<T>) -> Outcome {
         for _ in 0..count.min(self.loose.len()) {
-            if self.loose[0].0.has_passed()? == Some(true) {
+            if self.loose[0].0.has_passed()? {
                 passed.extend(self.loose.pop_front().map(|(_, cargo)| cargo));
             } else {
                 self.loose.rotate_left(1);
             }
         }
         Ok(())
-    }
-
-    /// Whether we know of a capture on the device. One on a stream that we don't know is missed,
-    /// unless that is a blocking stream.
-    pub fn is_capture_in_sight(&self) -> bool {
-        let known = self.open.keys().filter(|key| key.is_here()).map(|key| key.raw);
-        let is_taken = |raw| with_second_try(|| self.device.is_taken_by_capture(raw)) == Ok(true);
-        self.is_capture_open || known.chain([RawStream::LEGACY]).any(is_taken)
     }
 
     #[cfg(feature = "sim")]
@@ -133,21 +116,24 @@ impl<T> Streams<T> {
     }
 
     /// Puts an event behind all that waits, if that disturbs no other stream.
-    fn seal(&mut self, id: StreamId) {
-        let Some(key) = self.key(id).filter(|_| !self.is_sealed(id)) else { return };
+    fn seal(&mut self, id: StreamId) -> Outcome {
+        let Some(key) = self.key(id).filter(|_| !self.is_sealed(id)) else { return Ok(()) };
         if key.is_here() {
-            self.seal_on(id, key.raw);
-        } else if let Some(mark) = self.slot_mut(id).mark.take() {
-            self.slot_mut(id).queue.seal(Fence::At(mark));
+            return self.seal_on(id, key.raw);
         }
+        if let Some(mark) = self.slot_mut(id).mark.take() {
+            self.slot_mut(id).queue.seal(mark);
+        }
+        Ok(())
     }
 
-    fn seal_on(&mut self, id: StreamId, raw: RawStream) {
+    fn seal_on(&mut self, id: StreamId, raw: RawStream) -> Outcome {
         if !self.is_sealed(id)
-            && let Ok(Some(event)) = with_second_try(|| self.record(None, raw))
+            && let Some(event) = with_second_try(|| self.record(None, raw))?
         {
-            self.slot_mut(id).queue.seal(Fence::At(event));
+            self.slot_mut(id).queue.seal(event);
         }
+        Ok(())
     }
 
     /// `None` if a capture is in the way.

@@ -192,3 +192,33 @@ fn a_kernel_on_another_stream_is_recorded_by_a_call() {
     assert!(is_busy(&user));
     assert_eq!(card.wrong_words(), 0);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_read_of_one_half_does_not_vouch_for_a_later_write_to_the_other() {
+    let card = Card::take();
+    let (home, reader) = (card.queue(), card.queue());
+    let mut buffer = Allocator::new(0).unwrap().on(&home).unwrap().clone_htod(&[1u64; 2]).unwrap();
+    let (low, mut high) = buffer.split_at_mut(1).unwrap();
+    high.with_cuda_view_mut(|mut view| {
+        assert_eq!(reader.clone_dtoh(&low).unwrap(), [1]);
+        card.stall(&home, 200);
+        home.memset_zeros(&mut view).unwrap();
+    })
+    .unwrap();
+    assert_eq!(reader.clone_dtoh(&buffer).unwrap(), [1, 0]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_join_makes_a_copy_to_another_context_safe() {
+    let card = Card::take();
+    let (home, far) = (card.queue(), private_context().new_stream().unwrap());
+    let memory = Allocator::new(0).unwrap().on(&home).unwrap();
+    let source = filled(&memory, 1);
+    let copy = far.clone_dtod(&source).unwrap();
+    home.join(&far).unwrap();
+    drop(source);
+    let _next = memory.alloc_zeros::<u64>(WORDS).unwrap();
+    assert!(far.clone_dtoh(&copy).unwrap().iter().all(|&word| word == 1));
+}

@@ -11,6 +11,7 @@ use crate::graphs::{launch, node_types};
 
 on_both_backends!(
     a_hundred_captures_of_a_product_take_no_more_memory_than_one,
+    a_hundred_live_graphs_share_one_workspace,
     a_workspace_follows_the_stream_and_outlives_its_graphs,
 );
 
@@ -50,8 +51,16 @@ impl Product {
         assert!(memory.cuda_stream().clone_dtoh(output).unwrap() == self.expected);
     }
 
-    fn capture_and_replay(&self, blas: &CudaBlas, memory: &StreamAllocator) -> Graph {
-        let (graph, output) = memory.capture(|| self.queue(blas, memory)).unwrap();
+    fn capture_and_replay(
+        &self,
+        blas: &CudaBlas,
+        memory: &StreamAllocator,
+        sibling: Option<&Graph>,
+    ) -> Graph {
+        let work = || self.queue(blas, memory);
+        let captured =
+            sibling.map_or_else(|| memory.capture(work), |it| it.capture_in_same_pool(work));
+        let (graph, output) = captured.unwrap();
         launch(&graph);
         self.assert_in(&output, memory);
         graph
@@ -63,33 +72,57 @@ fn allocation_nodes(graph: &Graph) -> usize {
     node_types(graph).into_iter().filter(is_allocation).count()
 }
 
-fn a_hundred_captures_of_a_product_take_no_more_memory_than_one(backend: Backend) {
+/// What grew after the first capture, in bytes.
+struct Growth {
+    device: usize,
+    allocator: usize,
+}
+
+/// Checks each product. The driver keeps memory for graphs, so compare figures between processes.
+fn hundred_captures(backend: Backend, has_cache: bool, keeps_graphs: bool) -> Growth {
     let card = Card::take();
     let queue = card.queue();
     let memory = allocator(backend).on(&queue).unwrap();
-    let product = Product::new(&memory);
-    let hundred = |name: &str, blas: &CudaBlas| {
-        let before = card.free_bytes();
-        let nodes = allocation_nodes(&product.capture_and_replay(blas, &memory));
-        let after_first = card.free_bytes();
-        let mut least = after_first;
-        for _ in 1..100 {
-            product.capture_and_replay(blas, &memory);
-            least = least.min(card.free_bytes());
-        }
-        let [first, rest] = [before.saturating_sub(after_first), after_first - least];
-        println!(
-            "{name}: free memory fell by {} MiB in the first capture and by {} MiB in the other \
-             99; {nodes} allocation nodes in a graph",
-            first / MIB,
-            rest / MIB,
-        );
-        (nodes, rest)
-    };
-    let handle = || CudaBlas::new(queue.clone()).unwrap();
-    let (nodes, fall) = hundred("with the cache", &Blas::new(handle(), &memory).unwrap());
-    hundred("without it", &handle());
-    assert!(nodes == 0 && fall <= 2 * MIB);
+    let (product, handle) = (Product::new(&memory), CudaBlas::new(queue).unwrap());
+    let before = card.free_bytes();
+    let blas: &CudaBlas = if has_cache { &Blas::new(handle, &memory).unwrap() } else { &handle };
+
+    let (mut kept, mut free, mut held, mut nodes) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    for _ in 0..100 {
+        let graph = product.capture_and_replay(blas, &memory, kept.first());
+        nodes = nodes.max(allocation_nodes(&graph));
+        kept.extend(keeps_graphs.then_some(graph));
+        free.push(card.free_bytes());
+        held.push(memory.allocator().stats().physical.peak);
+    }
+    let [device, allocator] = [free[0] - free.iter().min().unwrap(), held[99] - held[0]];
+    let [first, rest, ours] = [before - free[0], device, allocator].map(|bytes| bytes / MIB);
+    println!(
+        "free memory fell by {first} MiB up to the first replay, and by {rest} MiB in the other \
+         99, {ours} of them the allocator's; {nodes} allocation nodes in a graph"
+    );
+    assert!(nodes == 0 || !has_cache);
+    Growth { device, allocator }
+}
+
+fn a_hundred_captures_of_a_product_take_no_more_memory_than_one(backend: Backend) {
+    assert!(hundred_captures(backend, true, false).device <= 2 * MIB);
+}
+
+fn a_hundred_live_graphs_share_one_workspace(backend: Backend) {
+    assert_eq!(hundred_captures(backend, true, true).allocator, 0);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_hundred_captures_without_the_cache() {
+    assert_eq!(hundred_captures(Backend::Vmm, false, false).allocator, 0);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_hundred_live_graphs_without_the_cache() {
+    assert_eq!(hundred_captures(Backend::Vmm, false, true).allocator, 0);
 }
 
 fn a_workspace_follows_the_stream_and_outlives_its_graphs(backend: Backend) {
@@ -102,7 +135,7 @@ fn a_workspace_follows_the_stream_and_outlives_its_graphs(backend: Backend) {
     for memory in [&second, &first, &second] {
         blas.set_stream(memory).unwrap();
         product.assert_in(&product.queue(&blas, memory).unwrap(), memory);
-        assert_eq!(allocation_nodes(&product.capture_and_replay(&blas, memory)), 0);
+        assert_eq!(allocation_nodes(&product.capture_and_replay(&blas, memory, None)), 0);
     }
     assert!(bytes >= 4 * MIB && allocator.stats().workspaces.peak == 2 * bytes);
 

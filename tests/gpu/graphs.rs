@@ -10,7 +10,7 @@ use std::{ptr, thread};
 
 use cudarc::driver::sys::{self, CUgraphNodeType, CUstreamCaptureMode};
 use cudarc::driver::{CudaStream, PushKernelArg, result};
-use cuvmm::{Backend, Error, Graph};
+use cuvmm::{Backend, Buffer, Error, Graph};
 
 use crate::card::*;
 
@@ -186,24 +186,28 @@ fn a_graph_keeps_the_buffers_that_it_used(backend: Backend) {
     let card = Card::take();
     let (queue, reader) = (card.queue(), card.queue());
     let memory = allocator(backend).on(&queue).unwrap();
-    let [copied, checked] = [[1u64, 2], [3, 4]].map(|words| memory.clone_htod(&words).unwrap());
+    let [copied, checked, lent] =
+        [[1u64, 2], [3, 4], [5, 6]].map(|words| memory.clone_htod(&words).unwrap());
     let work = || -> Fallible<_> {
         assert!(matches!(memory.clone_htod(&[0u8]), Err(Error::Capture(_))));
-        let mut output = memory.alloc_zeros::<u64>(3)?;
+        let mut output = memory.alloc_zeros::<u64>(5)?;
         let fork = queue.fork()?;
         card.stall(&fork, 100);
         fork.memcpy_dtod(&copied, &mut output)?;
         queue.join(&fork)?;
+        lent.with_cuda_slice(|slice| {
+            queue.memcpy_dtod(slice, &mut output.slice_mut(2..4).unwrap())
+        })??;
         let mut launch = queue.launch_builder(&card.pattern);
         // SAFETY: the kernel reads two words.
         unsafe { launch.arg(&checked).arg(&2u64).arg(&3u64).arg(&card.wrong).launch(WIDE) }?;
         Ok(output)
     };
     let (graph, output) = memory.capture(work).unwrap();
-    drop((copied, checked));
-    let _next = [0; 2].map(|_| memory.alloc_zeros::<u64>(2).unwrap());
+    drop((copied, checked, lent));
+    let _next = [0; 3].map(|_| memory.alloc_zeros::<u64>(2).unwrap());
     launch(&graph);
-    assert_eq!(reader.clone_dtoh(&output).unwrap(), [1, 2, 0]);
+    assert_eq!(reader.clone_dtoh(&output).unwrap(), [1, 2, 5, 6, 0]);
     assert_eq!(card.wrong_words(), 0);
 }
 
@@ -271,4 +275,35 @@ fn a_capture_that_the_allocator_did_not_begin_gets_no_memory(backend: Backend) {
     capture_unannounced(&lane.queue, work).unwrap();
     lane.cycle(GIB);
     assert_eq!(card.wrong_words(), 0);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn what_a_buffer_cannot_do_beside_a_capture_is_refused_and_breaks_none() {
+    let card = Card::take();
+    let allocator = allocator(Backend::Vmm);
+    let [origin, side, reader] = [0; 3].map(|_| allocator.on(&card.queue()).unwrap());
+    let [inside, outside] = [&origin, &side].map(|memory| memory.clone_htod(&[7u8]).unwrap());
+    let is_refused =
+        |buffer: &Buffer<u8>| matches!(buffer.with_cuda_slice(|_| ()), Err(Error::Capture(_)));
+    let work = || -> Fallible {
+        assert!(matches!(origin.alloc_zeros::<bool>(1), Err(Error::Capture(_))));
+        assert!(is_refused(&outside) && !is_refused(&inside));
+        let other_thread = || {
+            assert!(is_refused(&inside) && !is_refused(&outside));
+            assert_eq!(reader.cuda_stream().clone_dtoh(&inside).unwrap(), [7]);
+        };
+        thread::scope(|scope| drop(scope.spawn(other_thread)));
+        Ok(())
+    };
+    origin.capture(work).unwrap();
+
+    // Nothing says what real work a stream had when someone else began to capture it.
+    let read = || {
+        let mut copy = reader.alloc_zeros::<u8>(1).unwrap();
+        reader.cuda_stream().memcpy_dtod(&outside, &mut copy).unwrap();
+        let error = card.context.check_err().unwrap_err();
+        assert_eq!(error.0, sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+    };
+    capture_unannounced(side.cuda_stream(), read).unwrap();
 }

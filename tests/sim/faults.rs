@@ -55,8 +55,11 @@ fn memory_stays_safe_when_no_event_can_be_had() {
     let rig = Rig::with(Allocator::builder().limit(GIB));
     rig.sim.inject(Fault::new(Calls::EVENT, UNKNOWN));
     rig.cycle(GIB, &rig.lane());
-    rig.cycle(GIB, &rig.lane());
-    assert_eq!(rig.sim.ledger().waits, 1);
+    let lane = rig.lane();
+    assert!(matches!(rig.try_take(GIB, &lane), Err(Error::Driver(_))));
+    assert!(matches!(rig.trim(), Err(Error::Driver(_))));
+    rig.sim.clear_faults();
+    rig.cycle(GIB, &lane);
 }
 
 /// Growth, a move, a second stream, a wait at the limit, a graph and a trim. Any call may fail.
@@ -129,12 +132,14 @@ fn one_failed_event_strands_nothing() {
 #[test]
 fn a_drop_that_cannot_wait_keeps_the_memory_unless_the_work_is_dead() {
     const ILLEGAL_ADDRESS: u32 = 700;
-    for (code, left) in [(UNKNOWN, GIB), (ILLEGAL_ADDRESS, 0)] {
+    let waiting = [Calls::SYNCHRONIZE, Calls::EVENT];
+    let cases = waiting.map(|calls| [(calls, UNKNOWN, GIB), (calls, ILLEGAL_ADDRESS, 0)]);
+    for (calls, code, left) in cases.into_iter().flatten() {
         let sim = SimDriver::default();
         let allocator = Allocator::builder().simulated(&sim).build().unwrap();
         let block = allocator.allocate(GIB, &allocator.default_stream()).unwrap();
         sim.default_stream(0).unwrap().write(block.address(), GIB, 1);
-        sim.inject(Fault::new(Calls::SYNCHRONIZE, code));
+        sim.inject(Fault::new(calls, code));
         drop(allocator);
         assert_eq!(sim.ledger().physical.current, left);
     }

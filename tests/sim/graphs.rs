@@ -1,6 +1,7 @@
 //! Captures and their graphs.
 
 use std::panic::{self, AssertUnwindSafe};
+use std::thread;
 
 use cuvmm::sim::SimConfig;
 use cuvmm::{Allocator, Backend, Error, Result};
@@ -98,6 +99,51 @@ fn an_older_block_that_the_capture_frees_or_records_is_kept_for_the_graph() {
         disturb(&rig, &other);
         assert_eq!(rig.held(), 0);
     }
+}
+
+#[test]
+fn a_block_that_was_recorded_before_the_capture_is_kept_for_the_graph() {
+    for is_freed_inside in [false, true] {
+        let rig = Rig::on(Backend::Vmm);
+        let (lane, home) = (rig.lane(), rig.lane());
+        let block = rig.take(GIB, &home);
+        let address = block.address();
+        rig.share(&block, &home, &lane);
+        let mut block = Some(block);
+        let (graph, _) = rig.graph_of(&lane, || {
+            lane.queue.check(address, GIB, address);
+            block.take_if(|_| is_freed_inside).map(|block| rig.free(block).unwrap())
+        });
+        block.into_iter().for_each(|block| rig.free(block).unwrap());
+        rig.trim().unwrap();
+        assert_eq!(rig.held(), GIB);
+        launch(&graph);
+    }
+}
+
+#[test]
+fn a_later_graph_does_not_reuse_an_output_that_a_forks_real_work_still_reads() {
+    let rig = Rig::on(Backend::Vmm);
+    let (lane, fork) = (rig.lane(), rig.lane());
+    let on_fork = |work: &mut dyn FnMut()| {
+        fork.queue.wait_for(&lane.queue);
+        work();
+        lane.queue.wait_for(&fork.queue);
+        Ok::<_, Error>(())
+    };
+    let mut output = None;
+    let make = || on_fork(&mut || output = Some(rig.take(GIB, &fork)));
+    let (first, ()) = rig.capture(&lane.stream, make).unwrap();
+    let address = output.as_ref().unwrap().address();
+    launch(&first);
+    fork.queue.wait_for(&lane.queue);
+    fork.queue.check(address, GIB, address);
+
+    let mut reuse = || {
+        rig.free(output.take().unwrap()).unwrap();
+        assert_ne!(rig.cycle(GIB, &fork), address);
+    };
+    launch(&first.capture_in_same_pool(|| on_fork(&mut reuse)).unwrap().0);
 }
 
 #[test]
@@ -247,6 +293,28 @@ fn no_work_of_the_allocator_breaks_a_capture() {
         rig.trim().unwrap();
         assert_eq!((rig.held(), rig.sim.ledger().changed_modes), (0, 0));
     }
+}
+
+#[test]
+fn captures_that_begin_and_end_inside_another_threads_trims_survive() {
+    let rig = Rig::on(Backend::Vmm);
+    let lane = rig.lane();
+    let capture = || {
+        for _ in 0..2000 {
+            rig.cycle(MIB, &lane);
+            for _ in 0..20 {
+                lane.queue.begin_capture();
+                assert!(lane.queue.end_capture());
+            }
+            lane.queue.finish();
+        }
+    };
+    thread::scope(|scope| {
+        let capturer = scope.spawn(capture);
+        while !capturer.is_finished() {
+            rig.trim().unwrap();
+        }
+    });
 }
 
 #[test]

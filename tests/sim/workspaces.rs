@@ -3,7 +3,7 @@
 use std::env;
 use std::process::Command;
 
-use cuvmm::sim::SimConfig;
+use cuvmm::sim::{SimConfig, SimDriver};
 use cuvmm::{Allocator, Backend, Workspace};
 
 use crate::rig::*;
@@ -73,6 +73,41 @@ fn it_outlives_every_graph_that_captured_it() {
         rig.trim().unwrap();
         assert_eq!(rig.held(), 0);
     }
+}
+
+#[test]
+fn it_outlives_a_graph_that_another_threads_default_stream_joined() {
+    let rig = Rig::on(Backend::Vmm);
+    let lane = rig.lane();
+    let help = || {
+        let fork = rig.thread_lane();
+        fork.queue.wait_for(&lane.queue);
+        let workspace = multiply(&rig, HANDLE, &fork);
+        lane.queue.wait_for(&fork.queue);
+        workspace
+    };
+    let (graph, workspace) = rig.graph_of(&lane, || elsewhere(help));
+    rig.release_cublas_workspaces(HANDLE);
+    rig.trim().unwrap();
+    assert!(rig.held() >= workspace.bytes);
+    launch(&graph);
+}
+
+#[test]
+fn two_allocators_do_not_keep_each_others_dead_streams() {
+    let rig = Rig::on(Backend::Vmm);
+    let second = Allocator::builder().simulated(&rig.sim).build().unwrap();
+    let both = [&*rig, &second];
+    for queue in [SimDriver::stream, SimDriver::per_thread_stream] {
+        elsewhere(|| {
+            let queue = queue(&rig.sim, 0).unwrap();
+            for allocator in both {
+                allocator.cublas_workspace(HANDLE, &allocator.stream(&queue).unwrap()).unwrap();
+            }
+        });
+    }
+    assert!(both.iter().all(|allocator| allocator.trim().unwrap() > 0));
+    assert_eq!((rig.held(), rig.sim.ledger().streams), (0, 0));
 }
 
 #[test]

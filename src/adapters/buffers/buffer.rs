@@ -24,6 +24,9 @@ use crate::error::Result;
 /// A kernel launch names none, and is taken to be on the buffer's own stream. To launch on another,
 /// call [`record_stream`](Self::record_stream), and order the two with `CudaStream::join`.
 ///
+/// A copy to another device doesn't name its stream to the source either. After one, make the
+/// source's own stream `join` the stream of the copy.
+///
 /// [`StreamAllocator`]: crate::StreamAllocator
 pub struct Buffer<T> {
     pub(super) storage: Storage,
@@ -81,7 +84,7 @@ impl<T> Buffer<T> {
         self.slice(range).map(ViewMut::new)
     }
 
-    /// The elements before `middle`, and the rest.
+    /// The elements before `middle`, and the rest. From now on, reads on two streams take turns too.
     pub fn split_at_mut(&mut self, middle: usize) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {
         ViewMut::halves(self.as_view(), middle)
     }

@@ -9,7 +9,7 @@ use cudarc::driver::{CudaSlice, CudaViewMut, DevicePtrMut};
 use super::order::Access;
 use super::{Buffer, View, ViewMut};
 use crate::adapters::cudarc::failure;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A slice over memory that it doesn't own, which is leaked rather than freed, on a panic too.
 struct Loan<T>(ManuallyDrop<CudaSlice<T>>);
@@ -18,6 +18,12 @@ impl<T> Loan<T> {
     /// It must end before the borrow behind `view` does.
     fn of(view: View<'_, T>, access: Access) -> Result<Self> {
         let stream = &view.storage.home.cuda;
+        // The slice's events go on the buffer's stream, and none may cross the edge of a capture.
+        if stream.context().is_event_tracking() && !view.storage.is_in_step_with_thread()? {
+            return Err(Error::Capture(
+                "a loan needs the buffer's stream in this thread's capture",
+            ));
+        }
         // cudarc panics below if it can't make an event, as it can't after any unreported error.
         stream.context().new_event(None).map_err(failure("cuEventCreate"))?;
         view.storage.use_unseen(access);
@@ -42,7 +48,10 @@ impl<T> Drop for Loan<T> {
 impl<T> View<'_, T> {
     /// Lends the range as a `CudaSlice`, whose `as_view` gives a `CudaView`.
     ///
-    /// During the loan cudarc orders the streams that use it, as it does for its own slices.
+    /// During the loan cudarc orders the streams that use it, as it does for its own slices. It
+    /// remembers only the last to read, so name any others to [`Buffer::record_stream`].
+    ///
+    /// During a capture, the buffer's stream must be in it, and this thread the one that began it.
     pub fn with_cuda_slice<R>(&self, borrower: impl FnOnce(&CudaSlice<T>) -> R) -> Result<R> {
         Ok(borrower(&Loan::of(*self, Access::Read)?.0))
     }

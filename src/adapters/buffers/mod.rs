@@ -60,7 +60,14 @@ impl StreamAllocator {
     }
 
     /// A buffer of `len` zeros.
+    ///
+    /// In a capture it holds old bytes until the first launch. So there, a type that some bytes are
+    /// no value of, such as `bool`, is refused.
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<Buffer<T>> {
+        let has_invalid_bytes = size_of::<Option<T>>() == size_of::<T>();
+        if has_invalid_bytes && self.is_capturing()? {
+            return Err(Error::Capture("the type would be invalid until a launch: use an integer"));
+        }
         let mut buffer = self.unwritten(len)?;
         if buffer.address() != 0 {
             self.0.cuda.memset_zeros(&mut buffer).map_err(failure("cuMemsetD8Async"))?;
@@ -73,7 +80,7 @@ impl StreamAllocator {
         &self,
         host: &(impl HostSlice<T> + ?Sized),
     ) -> Result<Buffer<T>> {
-        if self.allocator().open_device().is_capturing(self.0.stream.key.raw)? {
+        if self.is_capturing()? {
             return Err(Error::Capture("each launch would read the host's slice: copy it before"));
         }
         let mut buffer = self.unwritten(host.len())?;
@@ -121,6 +128,10 @@ impl StreamAllocator {
     /// The stream, as cudarc takes it.
     pub fn cuda_stream(&self) -> &Arc<CudaStream> {
         &self.0.cuda
+    }
+
+    fn is_capturing(&self) -> Result<bool> {
+        Ok(self.allocator().open_device().is_capturing(self.0.stream.key.raw)?)
     }
 
     fn unwritten<T>(&self, len: usize) -> Result<Buffer<T>> {

@@ -15,12 +15,19 @@ pub(super) struct Order<P> {
     /// The stream that launches the graphs that have the buffer, and the most that they do to it.
     /// Launches are not seen, so one may always just have been queued.
     graphs: Option<(P, Access)>,
+    /// An access is noted before it is queued, and one to another part may come in between. So in a
+    /// buffer that has been split no access vouches for another: `readers` keeps every stream.
+    is_split: bool,
 }
 
 impl<P: Copy + Eq> Order<P> {
     /// The memory's last user may still have work on `home`, which counts as a write.
     pub fn new(home: P) -> Self {
-        Self { writer: home, readers: SmallVec::new(), graphs: None }
+        Self { writer: home, readers: SmallVec::new(), graphs: None, is_split: false }
+    }
+
+    pub fn split(&mut self) {
+        self.is_split = true;
     }
 
     /// The streams whose work an access may clash with.
@@ -37,6 +44,7 @@ impl<P: Copy + Eq> Order<P> {
 
     fn clashing_for(&self, access: Access, has_read: bool) -> SmallVec<[P; 2]> {
         let mut clashing = SmallVec::new();
+        let access = if self.is_split { Access::Write } else { access };
         // The writer may have read since, which a write must wait for too.
         if access == Access::Write || !has_read {
             clashing.push(self.writer);
@@ -55,7 +63,7 @@ impl<P: Copy + Eq> Order<P> {
 
     /// `user` has waited for the streams [ahead of](Self::ahead_of) it.
     pub fn note(&mut self, user: P, access: Access) {
-        if access == Access::Write {
+        if access == Access::Write && !self.is_split {
             self.writer = user;
             self.readers.clear();
         } else if user != self.writer && !self.readers.contains(&user) {
@@ -126,6 +134,15 @@ mod tests {
         order.note_graph('a', Write);
         order.note_graph('a', Read);
         assert_eq!([Read, Read].map(|it| access(&mut order, 'b', it)), ["a", "a"]);
+    }
+
+    #[test]
+    fn after_a_split_each_access_waits_for_every_other_stream() {
+        let mut order = Order::new('a');
+        order.split();
+        let script = [('b', Write), ('c', Read), ('c', Read), ('c', Write), ('a', Read)];
+        let ahead = script.map(|(user, kind)| access(&mut order, user, kind));
+        assert_eq!(ahead, ["a", "ab", "ab", "ab", "bc"]);
     }
 
     #[test]

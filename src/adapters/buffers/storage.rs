@@ -3,7 +3,7 @@
 //! A use has two needs. The block must outlast it, which is always seen to. And it must come after
 //! the uses that it clashes with, which is seen to unless cudarc has been told to track nothing.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::{CudaEvent, CudaStream, SyncOnDrop, sys};
@@ -14,7 +14,7 @@ use crate::adapters::cudarc::failure;
 use crate::allocator::{Allocator, Stream};
 use crate::block::Block;
 use crate::driver::{Device, Event, Outcome, RawEvent};
-use crate::error::Result;
+use crate::error::{DriverError, Result, code};
 use crate::streams::StreamKey;
 
 /// More threads' default streams than this are remembered as one: threads come and go.
@@ -43,12 +43,14 @@ pub(super) struct Storage {
     pub home: Arc<Home>,
     order: Mutex<Order<Party>>,
     visits: Visits,
+    /// Set if a use may have no fence behind it. The block is then never freed.
+    is_forfeit: AtomicBool,
 }
 
 impl Storage {
     pub fn new(block: Block, home: Arc<Home>) -> Self {
         let order = Mutex::new(Order::new(Party::Lasting(home.stream.key)));
-        Self { block, home, order, visits: Visits::default() }
+        Self { block, home, order, visits: Visits::default(), is_forfeit: false.into() }
     }
 
     pub fn address(&self) -> u64 {
@@ -61,11 +63,28 @@ impl Storage {
 
     /// Prepares for a use on `stream`. The result is to be dropped once that has been queued.
     pub fn use_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
-        self.try_use_on(stream, access).unwrap_or_else(|_| {
+        self.try_use_on(stream, access).unwrap_or_else(|error| {
             // The use goes ahead whatever we say, so the host waits in place of what has failed.
-            let _ = self.wait_on_host(&self.order(), access).map_err(|_| report_failure(stream));
-            SyncOnDrop::sync_stream(stream)
+            let is_cut_off = error.code == code::CAPTURE_ISOLATION;
+            if !is_cut_off && self.wait_on_host(&self.order(), access).is_ok() {
+                return self.wait_afterwards(stream);
+            }
+            // With an error pending, cudarc neither records nor waits.
+            self.is_forfeit.store(true, Ordering::Relaxed);
+            report(error, stream);
+            NOTHING_AFTER
         })
+    }
+
+    pub fn note_split(&self) {
+        self.order().split();
+    }
+
+    pub fn is_in_step_with_thread(&self) -> Outcome<bool> {
+        if !self.may_be_captured() {
+            return Ok(true);
+        }
+        self.allocator().lock().is_in_step_with_thread(self.home.stream.id)
     }
 
     /// Prepares for a use whose stream cudarc doesn't name. It is taken to be the buffer's own, or
@@ -76,7 +95,7 @@ impl Storage {
         {
             return drop(self.use_on(stream, access));
         }
-        let _ = self.order_capture(stream, access).map_err(|_| report_failure(stream));
+        let _ = self.order_capture(stream, access).map_err(|error| report(error, stream));
     }
 
     fn try_use_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> Outcome<SyncOnDrop<'a>> {
@@ -105,7 +124,7 @@ impl Storage {
         }
         if !stream.context().is_event_tracking() {
             let is_recorded = is_lasting || is_ours && self.record_if_known(key);
-            return Ok(if is_recorded { NOTHING_AFTER } else { SyncOnDrop::sync_stream(stream) });
+            return Ok(if is_recorded { NOTHING_AFTER } else { self.wait_afterwards(stream) });
         }
         let user = if is_lasting { Party::Lasting(key) } else { Party::Passing(visitor) };
         self.order_use(user, stream, access)
@@ -118,8 +137,9 @@ impl Storage {
         access: Access,
     ) -> Outcome<SyncOnDrop<'a>> {
         let (mut order, Visitor { context, key }) = (self.order(), Visitor::of(stream));
-        for event in order.ahead_of(user, access).into_iter().map(|party| self.event_after(party)) {
-            event?.map_or(Ok(()), |event| event.hold_back(key.raw, context))?;
+        for party in order.ahead_of(user, access) {
+            self.sure_event_after(party)?
+                .map_or(Ok(()), |event| event.hold_back(key.raw, context))?;
         }
         let after = match user {
             Party::Lasting(_) => NOTHING_AFTER,
@@ -128,7 +148,7 @@ impl Storage {
                 SyncOnDrop::Record(Some((event, stream)))
             }
             // cudarc would record nothing. Once the host has waited, nothing need be remembered.
-            Party::Passing(_) => return Ok(SyncOnDrop::sync_stream(stream)),
+            Party::Passing(_) => return Ok(self.wait_afterwards(stream)),
         };
         order.note(user, access);
         let is_a_threads = |party| matches!(party, Party::Lasting(key) if key.is_thread_bound());
@@ -172,6 +192,31 @@ impl Storage {
         }
     }
 
+    /// `None` only if there is nothing to wait for. Of the streams in a capture, that is known just
+    /// of the one that it began on.
+    fn sure_event_after(&self, party: Party) -> Outcome<Option<Event>> {
+        let key = match (self.event_after(party)?, party) {
+            (None, Party::Lasting(key)) => key,
+            (event, _) => return Ok(event),
+        };
+        // The lock keeps our captures from beginning or ending between the two questions.
+        let pools = self.allocator().lock();
+        if pools.is_origin(key) {
+            return Ok(None);
+        }
+        let cut_off = DriverError { call: "cuEventRecord", code: code::CAPTURE_ISOLATION };
+        self.event_after(party)?.ok_or(cut_off).map(Some)
+    }
+
+    /// For a use that nothing else can fence. The wait would break this thread's capture.
+    fn wait_afterwards<'a>(&self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
+        if self.may_be_captured() && self.allocator().lock().is_thread_capturing() {
+            self.is_forfeit.store(true, Ordering::Relaxed);
+            return NOTHING_AFTER;
+        }
+        SyncOnDrop::sync_stream(stream)
+    }
+
     fn record_if_known(&self, key: StreamKey) -> bool {
         let mut pools = self.allocator().lock();
         let known = pools.find_stream(key);
@@ -197,6 +242,9 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
+        if *self.is_forfeit.get_mut() {
+            return;
+        }
         let allocator = &self.home.stream.allocator;
         let events = self.visits.take_events().map(|event| adopt(allocator.open_device(), event));
         let unfinished: Vec<_> = events.filter(|event| event.has_passed() != Ok(true)).collect();
@@ -213,7 +261,10 @@ fn adopt(device: &Arc<Device>, event: Arc<CudaEvent>) -> Event {
 }
 
 /// cudarc's traits can't fail. As with its own slices, the context's next call returns the error.
-fn report_failure(stream: &CudaStream) {
-    let error = cudarc::driver::DriverError(sys::CUresult::CUDA_ERROR_UNKNOWN);
-    stream.context().record_err::<()>(Err(error));
+fn report(error: DriverError, stream: &CudaStream) {
+    let result = match error.code {
+        code::CAPTURE_ISOLATION => sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
+        _ => sys::CUresult::CUDA_ERROR_UNKNOWN,
+    };
+    stream.context().record_err::<()>(Err(cudarc::driver::DriverError(result)));
 }

@@ -17,11 +17,8 @@ pub struct View<'a, T> {
 }
 
 /// A range of a [`Buffer`](crate::Buffer), to write. Streams are ordered as for the whole buffer.
-///
-/// It stays on its thread, because that order needs the writes to be queued one after another.
 pub struct ViewMut<'a, T> {
     pub(super) view: View<'a, T>,
-    _not_send: PhantomData<*const ()>,
 }
 
 impl<'a, T> View<'a, T> {
@@ -60,12 +57,14 @@ impl<'a, T> View<'a, T> {
 impl<'a, T> ViewMut<'a, T> {
     /// The caller must have `view`'s range to itself for all of `'a`.
     pub(super) fn new(view: View<'a, T>) -> Self {
-        Self { view, _not_send: PhantomData }
+        Self { view }
     }
 
     /// The caller must have `whole`'s range to itself for all of `'a`.
     pub(super) fn halves(whole: View<'a, T>, middle: usize) -> Result<(Self, Self)> {
-        Ok((Self::new(whole.slice(..middle)?), Self::new(whole.slice(middle..)?)))
+        let halves = (Self::new(whole.slice(..middle)?), Self::new(whole.slice(middle..)?));
+        whole.storage.note_split();
+        Ok(halves)
     }
 
     /// The number of elements.

@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 
 /// A `CudaBlas` whose workspaces come from the allocator (feature `cublas`). It derefs to that.
 ///
-/// It has one workspace for each stream that it has been set to, and releases them when dropped.
+/// It has one workspace for each stream that it has been set to, and releases them when dropped. On
+/// the per-thread default stream, it must be used only by the thread that set that.
 ///
 /// ```no_run
 /// use cudarc::cublas::CudaBlas;

@@ -10,7 +10,7 @@ use std::io::{self, Write};
 #[cfg(feature = "cublas")]
 pub use self::handle::Blas;
 use crate::allocator::{Allocator, Stream};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::units::{BLOCK_ALIGN, Readable};
 
 /// The arguments for `cublasSetWorkspace`, from [`Allocator::cublas_workspace`].
@@ -33,13 +33,15 @@ impl Allocator {
     /// then for as long as a graph that was [captured](Self::capture) on the stream lives. Its size
     /// is that of `CUBLAS_WORKSPACE_CONFIG` at the allocator's first call, or else 32 MiB from
     /// compute capability 9.0 on and 4 MiB before.
+    ///
+    /// A thread that joins another's capture with its per-thread stream must call this again there.
     pub fn cublas_workspace<H>(&self, handle: *mut H, stream: &Stream) -> Result<Workspace> {
         let bytes = self.workspace_size()?;
         let Some(request) = self.request(bytes, BLOCK_ALIGN, stream)? else {
             return Ok(Workspace::default());
         };
-        if self.open_device().capture_id(stream.key.raw)?.is_some_and(|id| !self.lock().knows(id)) {
-            return Err(Error::unknown_capture());
+        if let Some(capture) = self.open_device().capture_id(stream.key.raw)? {
+            self.lock().join_capture(request.stream, capture)?;
         }
         let grant = self.persist(|pools| pools.workspace(handle.addr(), request))?;
         Ok(Workspace { address: grant.address.0, bytes })

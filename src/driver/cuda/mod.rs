@@ -136,11 +136,6 @@ impl Driver for Cuda {
         unsafe { self.0.cuCtxPopCurrent(&mut ptr::null_mut()) }
     }
 
-    fn synchronize_context(&self) -> Outcome {
-        // SAFETY: takes no argument.
-        unsafe { self.0.cuCtxSynchronize() }
-    }
-
     fn memory_info(&self) -> Outcome<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: writes to locals.

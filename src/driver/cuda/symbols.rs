@@ -72,7 +72,6 @@ functions! {
     cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     cuCtxPushCurrent as "cuCtxPushCurrent_v2" (context: CUcontext);
     cuCtxPopCurrent as "cuCtxPopCurrent_v2" (context: *mut CUcontext);
-    cuCtxSynchronize();
     cuMemGetInfo as "cuMemGetInfo_v2" (free: *mut usize, total: *mut usize);
 
     cuMemGetAllocationGranularity(bytes: *mut usize, of: *const CUmemAllocationProp, kind: c_uint);

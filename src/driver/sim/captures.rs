@@ -8,15 +8,14 @@ use super::work::Kernel;
 use super::{Answer, Refusal, require};
 use crate::driver::{CaptureId, CaptureMode, RawExecutable, RawGraph};
 use crate::error::code::{
-    CAPTURE_IMPLICIT, CAPTURE_INVALIDATED, CAPTURE_UNJOINED, CAPTURE_UNSUPPORTED, INVALID_HANDLE,
-    INVALID_VALUE,
+    CAPTURE_IMPLICIT, CAPTURE_INVALIDATED, CAPTURE_ISOLATION, CAPTURE_UNJOINED,
+    CAPTURE_UNSUPPORTED, INVALID_HANDLE, INVALID_VALUE,
 };
 
 pub(super) const GLOBAL: CaptureMode = CaptureMode(0);
 
 const ILLEGAL_STATE: u32 = 401;
 const CAPTURE_UNMATCHED: u32 = 903;
-const CAPTURE_ISOLATION: u32 = 905;
 const CAPTURED_EVENT: u32 = 907;
 const WRONG_THREAD: u32 = 908;
 
@@ -158,11 +157,6 @@ impl Captures {
             let binds = capture.thread == thread || (mode, capture.mode) == (GLOBAL, GLOBAL);
             binds && ![mode, capture.mode].contains(&CaptureMode::RELAXED)
         })
-    }
-
-    /// For a call that no mode allows beside a capture.
-    pub fn require_none(&mut self, device: usize) -> Answer {
-        self.break_if(CAPTURE_UNSUPPORTED, |capture| capture.origin.device() == device)
     }
 
     pub fn destroy_graph(&mut self, graph: RawGraph) -> Answer {

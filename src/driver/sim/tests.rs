@@ -222,11 +222,10 @@ fn per_thread_streams_are_ordered_only_through_the_legacy_one() {
 #[test]
 fn catches_each_call_that_breaks_a_capture() {
     type Mistake = fn(&Bench, &SimStream, RawEvent) -> Outcome;
-    let mistakes: [(Mistake, u32, bool); 7] = [
+    let mistakes: [(Mistake, u32, bool); 6] = [
         (|b, _, _| b.sim.allocate_segment(512).map(drop), 900, true),
         (|b, _, outside| b.sim.event_has_passed(outside).map(drop), 900, true),
         (|b, _, outside| b.sim.wait_for_event(outside), 900, true),
-        (|b, _, _| b.sim.synchronize_context(), 900, false),
         (|b, captured, outside| b.sim.make_stream_wait(b.raw(captured), outside), 905, false),
         (|b, _, outside| b.sim.record_event(outside, RawStream::LEGACY), 906, false),
         (|b, captured, _| b.sim.event_has_passed(b.event_on(captured)).map(drop), 907, false),

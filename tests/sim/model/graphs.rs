@@ -8,8 +8,8 @@ use crate::rig::*;
 
 pub struct Captured {
     pub graph: Graph,
-    /// The sizes of the older blocks that it reads, and so keeps.
-    pub consumed: Vec<usize>,
+    /// The sizes of the older blocks that it may keep: those that it reads, and recorded ones.
+    pub older: Vec<usize>,
     lane: Lane,
 }
 
@@ -20,7 +20,7 @@ struct Open {
     outside: Lane,
     /// The addresses of the blocks that it has allocated and not freed.
     own: Vec<u64>,
-    consumed: Vec<usize>,
+    older: Vec<usize>,
 }
 
 impl Model {
@@ -31,7 +31,9 @@ impl Model {
         let others = (1..=LANES).map(|step| &self.lanes[(lane + step) % LANES]);
         let mut others = others.filter(|other| other.queue != origin.queue).cloned();
         let [fork, outside] = [0; 2].map(|_| others.next().unwrap());
-        let mut open = Open { origin, fork, outside, own: Vec::new(), consumed: Vec::new() };
+        let shared = self.live.iter().filter(|live| live.origin == Origin::Shared);
+        let older = shared.map(|live| live.block.len()).collect();
+        let mut open = Open { origin, fork, outside, own: Vec::new(), older };
 
         let (allocator, stream) = (self.rig.clone(), open.origin.stream.clone());
         let work = || {
@@ -61,9 +63,7 @@ impl Model {
         let launched = captured.and_then(|(graph, ())| try_launch(&graph).map(|()| graph));
         assert!(launched.is_ok() != is_broken || launched.is_err() && self.is_faulty);
         match launched {
-            Ok(graph) => {
-                graphs.push(Captured { graph, consumed: open.consumed, lane: open.origin })
-            }
+            Ok(graph) => graphs.push(Captured { graph, older: open.older, lane: open.origin }),
             Err(_) => open.own.into_iter().for_each(|address| {
                 let never_written = self.live.swap_remove(self.find(address));
                 self.rig.free(never_written.block).unwrap();
@@ -94,10 +94,10 @@ impl Model {
             Inside::Consume(which) => {
                 let is_older =
                     |it: &&Live| it.origin != Origin::Graph && it.lane.queue == open.origin.queue;
-                let older: Vec<_> = self.live.iter().filter(is_older).collect();
-                if !older.is_empty() {
-                    let block = &which.get(&older).block;
-                    open.consumed.push(block.len());
+                let candidates: Vec<_> = self.live.iter().filter(is_older).collect();
+                if !candidates.is_empty() {
+                    let block = &which.get(&candidates).block;
+                    open.older.push(block.len());
                     self.free_inside(open, block.address());
                 }
             }

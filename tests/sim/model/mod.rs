@@ -184,9 +184,9 @@ impl Model {
             Backend::Vmm => 2 * self.machine.chunk_size.unwrap_or(8 * MIB),
             _ => 96 * MIB,
         };
-        let consumed = self.graphs.iter().flat_map(|graph| &graph.consumed);
+        let older = self.graphs.iter().flat_map(|graph| &graph.older);
         let pools = if self.graphs.is_empty() { 0 } else { self.rig.stats().graph_pools.current };
-        let kept: usize = consumed.map(|bytes| bytes + beside_each).sum();
+        let kept: usize = older.map(|bytes| bytes + beside_each).sum();
         self.allocated() + self.live.len() * beside_each + kept + pools
     }
 

@@ -1,0 +1,64 @@
+//! The fences on one stream.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::driver::{Event, Outcome};
+
+/// A point in a stream's work. It can be waited for without the allocator's lock.
+pub(crate) type Fence = Arc<Event>;
+
+/// What waits for one stream's work, oldest first. An entry with no fence passes with the next.
+pub(super) struct Queue<T>(VecDeque<(Option<Fence>, T)>);
+
+impl<T> Queue<T> {
+    pub fn new() -> Self {
+        Self(VecDeque::new())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn push(&mut self, cargo: T) {
+        self.0.push_back((None, cargo));
+    }
+
+    /// Whether a fence is behind every entry.
+    pub fn is_sealed(&self) -> bool {
+        self.0.back().is_none_or(|(fence, _)| fence.is_some())
+    }
+
+    /// `event` is behind every entry.
+    pub fn seal(&mut self, event: Event) {
+        if let Some((last, _)) = self.0.back_mut() {
+            *last = Some(Arc::new(event));
+        }
+    }
+
+    pub fn last_fence(&self) -> Option<Fence> {
+        self.0.iter().rev().find_map(|(fence, _)| fence.clone())
+    }
+
+    pub fn take_all(&mut self) -> impl Iterator<Item = T> {
+        self.0.drain(..).map(|(_, cargo)| cargo)
+    }
+
+    /// A fence that has passed vouches for all before it.
+    pub fn take_passed(&mut self) -> Outcome<impl Iterator<Item = T>> {
+        let mut count = 0;
+        for (index, (fence, _)) in self.0.iter().enumerate() {
+            match fence {
+                Some(fence) if fence.has_passed()? => count = index + 1,
+                Some(_) => break,
+                None => {}
+            }
+        }
+        Ok(self.0.drain(..count).map(|(_, cargo)| cargo))
+    }
+
+    #[cfg(feature = "sim")]
+    pub fn cargo(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().map(|(_, cargo)| cargo)
+    }
+}
