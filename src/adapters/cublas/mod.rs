@@ -1,4 +1,4 @@
-//! Workspaces for cuBLAS, which would otherwise take new memory in every capture.
+//! Workspaces for cuBLAS, which would otherwise put an allocation into every graph.
 
 #[cfg(feature = "cublas")]
 mod handle;
