@@ -38,6 +38,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // A copy does name its stream, so it waits for `compute` by itself.
     let total = upload.clone_dtoh(&total)?;
     assert!(total.iter().all(|&sum| sum == 5050));
-    println!("every sum is 5050, in {} MiB", allocator.stats().physical.peak >> 20);
+    println!("every sum is 5050, in {} MiB", allocator.stats().reserved_bytes.all.peak >> 20);
     Ok(())
 }

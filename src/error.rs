@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use crate::backend::FallbackReason;
 use crate::block::Block;
-use crate::config::FallbackReason;
 use crate::units::Readable;
 
 /// The result of the allocator's operations.
@@ -36,12 +36,12 @@ pub enum Error {
     /// [`Backend::Vmm`](crate::Backend::Vmm) was demanded where only the fallback can work.
     #[error("virtual memory management is not available: {0}")]
     VmmUnavailable(FallbackReason),
-    /// A setting has a value that can't be used.
-    #[error("the setting `{name}` {problem}")]
+    /// A setting is not known, or has a value that can't be used.
+    #[error("the setting `{}` {problem}", .name.escape_debug())]
     InvalidSetting {
         /// The setting.
-        name: &'static str,
-        /// What is wrong with its value.
+        name: String,
+        /// What is wrong with it.
         problem: String,
     },
     /// An alignment is not a power of two, or is larger than the device's memory.
@@ -71,6 +71,9 @@ pub enum Error {
         /// The `cublasStatus_t`, as a number.
         status: u32,
     },
+    /// An [`Observer`](crate::Observer) returned an error or panicked. The text says where and how.
+    #[error("an observer failed {0}")]
+    Observer(String),
     /// The block came from another allocator. It is handed back, still live.
     #[error("the block at {:#x} belongs to another allocator", .0.address())]
     ForeignBlock(Block),
@@ -83,6 +86,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn setting(name: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self::InvalidSetting { name: name.into(), problem: problem.into() }
+    }
+
     pub(crate) fn foreign_stream() -> Self {
         Self::InvalidStream("it is not in the primary context of the allocator's device")
     }

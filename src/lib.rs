@@ -5,8 +5,8 @@
 //! a live pointer. Where the driver has no virtual memory management, it falls back to `cuMemAlloc`.
 //!
 //! Start at [`Allocator`], and at [`StreamAllocator`] for typed buffers that work with cudarc. The
-//! feature `cublas` adds a wrapper for cudarc's `CudaBlas`, and `sim` a simulated driver for tests
-//! that have no GPU.
+//! feature `cublas` adds a wrapper for cudarc's `CudaBlas`, `backtrace` puts backtraces into the
+//! history, and `sim` adds a simulated driver for tests that have no GPU.
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("cuvmm needs a 64-bit target");
@@ -15,10 +15,14 @@ compile_error!("cuvmm needs a 64-bit target");
 
 mod units;
 
+mod backend;
 mod block;
-mod config;
 mod error;
+mod observer;
 mod stats;
+
+mod settings;
+mod snapshot;
 
 mod interval_map;
 mod size_index;
@@ -41,13 +45,16 @@ pub mod cli;
 #[cfg(feature = "cublas")]
 pub use adapters::Blas;
 pub use adapters::{Buffer, Graph, StreamAllocator, View, ViewMut, Workspace};
-pub use allocator::{Allocator, Builder, Stream, StreamSource};
+pub use allocator::{Allocator, Builder, Registration, Remedy, Stream, StreamSource};
+pub use backend::{Backend, FallbackReason};
 pub use block::Block;
-pub use config::{Backend, FallbackReason, Slack};
 #[cfg(feature = "sim")]
 pub use driver::sim;
 pub use error::{DriverError, Error, OutOfMemory, Result};
-pub use stats::{ChunkCounts, Gauge, Stats};
+pub use observer::{MappedRange, Observer, ObserverResult};
+pub use settings::Slack;
+pub use snapshot::{Action, BlockState, Frame, HistoryEntry, Segment, SegmentBlock, Snapshot};
+pub use stats::{Breakdown, ChunkCounts, Gauge, PoolGauges, Stats};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

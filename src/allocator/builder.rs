@@ -1,16 +1,21 @@
 //! Making an allocator.
 
+use std::env;
 use std::sync::Arc;
 
 use super::{Allocator, Shared};
+use crate::backend::Backend;
 use crate::backing::Backing;
-use crate::config::{Backend, Config, Slack};
 #[cfg(feature = "sim")]
 use crate::driver::sim::SimDriver;
 use crate::driver::{Device, Driver, cuda};
 use crate::error::{Error, Result};
+use crate::settings::{self, Change, Divisions, Settings, Slack};
 
 /// The settings of an [`Allocator`] to be.
+///
+/// They start from the environment's `CUVMM_CONF`, a text like that of [`config`](Self::config).
+/// Each call here overrides that, and earlier calls. [`build`](Self::build) reports bad values.
 ///
 /// ```no_run
 /// use cuvmm::{Allocator, Slack};
@@ -22,43 +27,99 @@ use crate::error::{Error, Result};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Builder {
-    config: Config,
+    device: usize,
+    steps: Vec<Step>,
     #[cfg(feature = "sim")]
     sim: Option<SimDriver>,
 }
 
+#[derive(Clone, Debug)]
+enum Step {
+    Change(Change),
+    Text(String),
+    Divisions(Vec<(usize, usize)>, usize),
+}
+
 impl Builder {
     /// The device's ordinal. The default is 0.
-    pub fn device(mut self, ordinal: usize) -> Self {
-        self.config.device = ordinal;
-        self
+    pub fn device(self, ordinal: usize) -> Self {
+        Self { device: ordinal, ..self }
+    }
+
+    /// Settings in PyTorch's syntax, such as `limit:20GiB,roundup_power2_divisions:4`.
+    ///
+    /// The keys are the names of the methods here. PyTorch's other keys are
+    /// [ignored](Allocator::ignored_settings), and any more are refused.
+    pub fn config(self, text: &str) -> Self {
+        self.then(Step::Text(text.into()))
     }
 
     /// Insists on a backend. The default is [`Backend::Vmm`] where it works, else the fallback.
-    pub fn backend(mut self, backend: Backend) -> Self {
-        self.config.backend = Some(backend);
-        self
+    pub fn backend(self, backend: Backend) -> Self {
+        self.change(Change::Backend(Some(backend)))
+    }
+
+    /// PyTorch's way to choose the backend: `false` picks the fallback.
+    pub fn expandable_segments(self, is_expandable: bool) -> Self {
+        self.change(Change::ExpandableSegments(is_expandable))
     }
 
     /// The most physical memory to hold, in bytes. By default only the device sets a limit.
-    pub fn limit(mut self, bytes: usize) -> Self {
-        self.config.limit = Some(bytes);
-        self
+    pub fn limit(self, bytes: usize) -> Self {
+        self.change(Change::Limit(Some(bytes)))
+    }
+
+    /// A limit as a share of the device's memory, from 0 to 1. The lower of the two limits holds.
+    pub fn per_process_memory_fraction(self, share: f64) -> Self {
+        self.change(Change::MemoryFraction(share))
+    }
+
+    /// Above this share of the limit, or else of the device, each growth gives idle memory back.
+    pub fn garbage_collection_threshold(self, share: f64) -> Self {
+        self.change(Change::CollectionThreshold(Some(share)))
     }
 
     /// Trades memory for fewer moves. It has no effect on the fallback.
-    pub fn slack(mut self, slack: Slack) -> Self {
-        self.config.slack = slack;
-        self
+    pub fn slack(self, slack: Slack) -> Self {
+        self.change(Change::Slack(slack))
     }
 
     /// The size of the chunks behind requests over 1 MiB, which is rounded up to whole granules.
     ///
     /// Smaller chunks waste less, and cost more driver calls. By default the size follows the
     /// memory in use and the room that there is. It has no effect on the fallback.
-    pub fn chunk_size(mut self, bytes: usize) -> Self {
-        self.config.chunk_size = Some(bytes);
-        self
+    pub fn chunk_size(self, bytes: usize) -> Self {
+        self.change(Change::ChunkSize(Some(bytes)))
+    }
+
+    /// Rounds each request up to one of this many equal steps between two powers of two: with 4,
+    /// 1200 MiB become 1280. It must be a power of two, and 1, the default, rounds nothing.
+    pub fn roundup_power2_divisions(self, steps: usize) -> Self {
+        self.roundup_power2_divisions_by_size(&[], steps)
+    }
+
+    /// The same by size, as `[MIB:STEPS,MIB:STEPS,>:ABOVE]` in a text.
+    ///
+    /// Each size in MiB, a power of two, is for the requests from itself up to its double. The
+    /// first is for all smaller ones too, and `above` for those beyond the last.
+    pub fn roundup_power2_divisions_by_size(self, steps: &[(usize, usize)], above: usize) -> Self {
+        self.then(Step::Divisions(steps.into(), above))
+    }
+
+    /// On the fallback, a segment of this many MiB or more is never split. The least is 20.
+    pub fn max_split_size_mb(self, mib: usize) -> Self {
+        self.change(Change::MaxSplitMib(Some(mib)))
+    }
+
+    /// Keeps this many of the latest allocations, frees and mappings, for
+    /// [snapshots](Allocator::snapshot). The default is 0, which costs nothing.
+    pub fn history(self, entries: usize) -> Self {
+        self.change(Change::History(entries))
+    }
+
+    /// Takes a backtrace for each allocation and free in the history (feature `backtrace`).
+    pub fn backtraces(self, is_on: bool) -> Self {
+        self.change(Change::Backtraces(is_on))
     }
 
     /// Uses a simulated driver instead of the real one (feature `sim`).
@@ -70,21 +131,59 @@ impl Builder {
 
     /// Opens the device's primary context and chooses the backend. No memory is held yet.
     pub fn build(self) -> Result<Allocator> {
-        let device = Device::open(self.driver()?, self.config.device)?;
-        if let Some((name, problem)) = self.config.problem(device.total_bytes) {
-            return Err(Error::InvalidSetting { name, problem });
-        }
-        let shared = Shared::new(Backing::open(device, &self.config)?, &self.config);
+        let settings = self.settings()?;
+        let device = Device::open(self.driver()?, self.device)?;
+        settings.check_for(device.total_bytes)?;
+        let shared = Shared::new(Backing::open(device, &settings)?, settings);
         #[cfg(feature = "sim")]
         let shared = Shared { sim: self.sim, ..shared };
-        Ok(Allocator(Arc::new(shared)))
+        let allocator = Allocator(Arc::new(shared));
+        allocator.warn_of_ignored(&[]);
+        Ok(allocator)
     }
 
-    fn driver(&self) -> Result<Arc<dyn Driver>> {
+    fn change(self, change: Change) -> Self {
+        self.then(Step::Change(change))
+    }
+
+    fn then(mut self, step: Step) -> Self {
+        self.steps.push(step);
+        self
+    }
+
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        let mut changes = from_environment()?;
+        for step in &self.steps {
+            match step {
+                Step::Change(change) => changes.push(change.clone()),
+                Step::Text(text) => changes.extend(settings::parse(text)?),
+                Step::Divisions(by_size, above) => {
+                    let refuse = |why| Error::setting("roundup_power2_divisions", why);
+                    let divisions = Divisions::new(by_size, Some(*above)).map_err(refuse)?;
+                    changes.push(Change::Divisions(divisions));
+                }
+            }
+        }
+        let mut settings = Settings::default();
+        changes.into_iter().try_for_each(|change| settings.apply(change))?;
+        Ok(settings)
+    }
+
+    pub(crate) fn driver(&self) -> Result<Arc<dyn Driver>> {
         #[cfg(feature = "sim")]
         if let Some(sim) = &self.sim {
             return Ok(Arc::new(sim.clone()));
         }
         cuda::load()
     }
+}
+
+fn from_environment() -> Result<Vec<Change>> {
+    let text = env::var_os(settings::VARIABLE).unwrap_or_default();
+    settings::parse(&text.to_string_lossy()).map_err(|error| match error {
+        Error::InvalidSetting { name, problem } => {
+            Error::setting(name, format!("in {} {problem}", settings::VARIABLE))
+        }
+        other => other,
+    })
 }

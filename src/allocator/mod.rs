@@ -1,28 +1,31 @@
 //! The public type: it checks what callers pass, and holds the lock.
 
 mod builder;
+mod configure;
+mod inspect;
+mod shortage;
 mod stream;
 
-use std::fmt;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::{self, ThreadId};
+use std::{fmt, panic};
 
 pub use self::builder::Builder;
+pub use self::inspect::Registration;
+use self::shortage::Callback;
+pub use self::shortage::Remedy;
 pub(crate) use self::stream::sealed::Register;
 pub use self::stream::{Stream, StreamSource};
-use crate::backing::{Backing, Kind};
+use crate::backend::{Backend, FallbackReason};
+use crate::backing::{Backing, Kind, Mailbox};
 use crate::block::Block;
-use crate::config::{Backend, Config, FallbackReason};
 use crate::driver::Device;
 use crate::error::{Error, Result};
 use crate::interval_map::IntervalId;
-use crate::pools::{Grant, PoolId, Pools, Progress, Request};
-use crate::stats::Stats;
+use crate::pools::{Grant, Pools, Request};
+use crate::settings::Settings;
 use crate::units::{Address, BLOCK_ALIGN};
-
-/// A request that is short of memory waits this many times for each fence with the lock released.
-/// After that it keeps the lock, so that other threads can't starve it by taking what it waits for.
-const UNLOCKED_ROUNDS: usize = 16;
 
 /// Allocates one device's memory, in the order of the streams that use it.
 ///
@@ -58,10 +61,15 @@ struct Shared {
     /// Lets a buffer skip the lock when nothing is being captured.
     open_captures: AtomicUsize,
     workspace_bytes: OnceLock<usize>,
+    /// Lets a label skip the lock.
+    has_history: AtomicBool,
+    callback: Mutex<Option<Callback>>,
+    /// The thread that is inside an observer, and so has the lock.
+    observing: Mailbox<ThreadId>,
 }
 
 impl Shared {
-    fn new(backing: Backing, config: &Config) -> Self {
+    fn new(backing: Backing, settings: Settings) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
@@ -69,15 +77,18 @@ impl Shared {
             kind: backing.kind,
             #[cfg(feature = "sim")]
             sim: None,
-            pools: Mutex::new(Pools::new(backing, config)),
             open_captures: AtomicUsize::new(0),
             workspace_bytes: OnceLock::new(),
+            has_history: AtomicBool::new(settings.history > 0),
+            callback: Mutex::new(None),
+            observing: backing.observers.caller.clone(),
+            pools: Mutex::new(Pools::new(backing, settings)),
         }
     }
 }
 
 impl Allocator {
-    /// An allocator for the device with this ordinal, with the default settings.
+    /// An allocator for the device with this ordinal, with the settings in `CUVMM_CONF`.
     pub fn new(device: usize) -> Result<Self> {
         Self::builder().device(device).build()
     }
@@ -133,7 +144,7 @@ impl Allocator {
             return Err(Error::ForeignBlock(block));
         }
         if !block.is_empty() {
-            self.lock().free(block.id(), block.len);
+            self.lock().free(block.id());
         }
         Ok(())
     }
@@ -153,7 +164,7 @@ impl Allocator {
     pub fn trim_to(&self, target: usize) -> Result<usize> {
         let mut pools = self.lock();
         let mut released = pools.trim(target)?;
-        let is_above = |pools: &Pools| pools.stats().physical.current > target;
+        let is_above = |pools: &Pools| pools.physical() > target;
         // Only the work that is queued now is waited for, however much other threads add.
         let mut fences =
             if is_above(&pools) { pools.all_fences()? } else { Vec::new() }.into_iter();
@@ -166,11 +177,6 @@ impl Allocator {
         Ok(released)
     }
 
-    /// The counters. Reading them calls no driver.
-    pub fn stats(&self) -> Stats {
-        self.lock().stats()
-    }
-
     /// The device's ordinal.
     pub fn device(&self) -> usize {
         self.0.device.ordinal
@@ -178,14 +184,14 @@ impl Allocator {
 
     /// Where the memory comes from.
     pub fn backend(&self) -> Backend {
-        self.fallback_reason().map_or(Backend::Vmm, |_| Backend::Fallback)
+        self.0.kind.backend()
     }
 
     /// Why the backend is [`Backend::Fallback`], if it is.
     pub fn fallback_reason(&self) -> Option<FallbackReason> {
         match self.0.kind {
             Kind::Vmm { .. } => None,
-            Kind::Fallback(reason) => Some(reason),
+            Kind::Fallback { reason, .. } => Some(reason),
         }
     }
 
@@ -206,9 +212,24 @@ impl Allocator {
         self.0.sim.as_ref()
     }
 
-    /// No caller's code runs under the lock, so only a bug of ours could poison it.
+    #[cfg(feature = "cli")]
+    pub(crate) fn granule(&self) -> Option<usize> {
+        self.0.kind.granule()
+    }
+
     #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, Pools> {
+        self.0.pools.try_lock().ok().unwrap_or_else(|| self.wait_for_lock())
+    }
+
+    /// An observer's panics are caught, so only a bug of ours could poison the lock.
+    #[cold]
+    fn wait_for_lock(&self) -> MutexGuard<'_, Pools> {
+        let observing = *self.0.observing.open();
+        if observing.is_some_and(|thread| thread == thread::current().id()) {
+            // It would wait for itself. This is caught where the observer was called.
+            panic::resume_unwind(Box::new("it used the allocator that it observes"));
+        }
         self.0.pools.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -230,29 +251,10 @@ impl Allocator {
     ) -> Result<Option<Request>> {
         let stream = stream.id_here(self)?;
         if bytes > self.0.device.total_bytes {
-            return Err(self.lock().out_of_memory(bytes, stream));
+            // It can never fit, but is counted and reported like any other that doesn't.
+            return self.persist(|pools| Err(pools.out_of_memory(bytes, stream))).map(|_| None);
         }
-        Ok((bytes > 0).then_some(Request { bytes, align, stream, pools: PoolId::GENERAL }))
-    }
-
-    /// Makes `attempt` until it is done, and waits for each fence that blocks it.
-    #[cold]
-    pub(crate) fn persist(
-        &self,
-        attempt: impl Fn(&mut Pools) -> Result<Progress>,
-    ) -> Result<Grant> {
-        let (mut kept_lock, mut waits, mut most_fences) = (None, 0, 0);
-        loop {
-            let mut pools = kept_lock.take().unwrap_or_else(|| self.lock());
-            let fence = match attempt(&mut pools)? {
-                Progress::Done(grant) => return Ok(grant),
-                Progress::Blocked(fence) => fence,
-            };
-            waits += 1;
-            most_fences = pools.most_fences().max(most_fences);
-            kept_lock = (waits > UNLOCKED_ROUNDS * most_fences).then_some(pools);
-            fence.wait()?;
-        }
+        Ok((bytes > 0).then(|| Request::new(bytes, align, stream)))
     }
 
     #[inline]

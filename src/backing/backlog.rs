@@ -2,38 +2,41 @@
 
 use std::collections::VecDeque;
 
-use super::Tally;
 use crate::driver::{Device, Driver, Outcome, RawChunk, with_second_try};
+use crate::stats::{SizeClass, Stats};
 use crate::units::Span;
 
 #[derive(Clone, Copy)]
 pub(super) enum Undo {
     Unmap(Span),
     /// A chunk and its size.
-    Release(RawChunk, usize),
+    Release(RawChunk, usize, SizeClass),
     FreeReservation(Span),
-    FreeSegment(Span),
+    FreeSegment(Span, SizeClass),
 }
 
 impl Undo {
-    fn run(self, driver: &dyn Driver, tally: &mut Tally) -> Outcome {
+    fn run(self, driver: &dyn Driver, stats: &mut Stats) -> Outcome {
         match self {
-            Self::Unmap(span) => driver.unmap(span),
-            Self::Release(chunk, _) => driver.release_chunk(chunk),
-            Self::FreeReservation(span) => driver.free_reservation(span),
-            Self::FreeSegment(span) => driver.free_segment(span.start),
+            Self::Unmap(span) => driver.unmap(span).map(|()| stats.chunks.unmapped += 1),
+            Self::Release(chunk, ..) => driver.release_chunk(chunk),
+            Self::FreeReservation(span) => {
+                driver.free_reservation(span).map(|()| stats.address_bytes.sub(span.len()))
+            }
+            Self::FreeSegment(span, _) => driver.free_segment(span.start),
         }?;
-        tally.physical.sub(self.physical_bytes());
-        tally.chunks.unmapped += u64::from(matches!(self, Self::Unmap(_)));
-        tally.chunks.released += u64::from(self.physical_bytes() > 0);
+        if let Some((class, len)) = self.memory() {
+            stats.reserved_bytes.sub(class, len);
+            stats.chunks.released += 1;
+        }
         Ok(())
     }
 
-    fn physical_bytes(self) -> usize {
+    fn memory(self) -> Option<(SizeClass, usize)> {
         match self {
-            Self::Release(_, len) => len,
-            Self::FreeSegment(span) => span.len(),
-            Self::Unmap(_) | Self::FreeReservation(_) => 0,
+            Self::Release(_, len, class) => Some((class, len)),
+            Self::FreeSegment(span, class) => Some((class, span.len())),
+            Self::Unmap(_) | Self::FreeReservation(_) => None,
         }
     }
 }
@@ -46,29 +49,28 @@ impl Backlog {
         self.0.push_back(undo);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Stops at the first failure, because later calls rely on earlier ones.
-    pub fn flush(&mut self, device: &Device, tally: &mut Tally) -> Outcome {
-        if self.0.is_empty() {
-            return Ok(());
+    pub fn flush(&mut self, driver: &dyn Driver, stats: &mut Stats) -> Outcome {
+        while let Some(undo) = self.0.front() {
+            undo.run(driver, stats)?;
+            self.0.pop_front();
         }
-        device.call(|driver| {
-            while let Some(undo) = self.0.front() {
-                undo.run(driver, tally)?;
-                self.0.pop_front();
-            }
-            Ok(())
-        })
+        Ok(())
     }
 
     /// For the end, when no later try will come: a failure doesn't hold up the rest.
-    pub fn flush_what_will_go(&mut self, device: &Device, tally: &mut Tally) {
+    pub fn flush_what_will_go(&mut self, device: &Device, stats: &mut Stats) {
         for undo in self.0.drain(..) {
-            let _ = with_second_try(|| device.call(|driver| undo.run(driver, tally)));
+            let _ = with_second_try(|| device.call(|driver| undo.run(driver, stats)));
         }
     }
 
     #[cfg(feature = "sim")]
     pub fn physical_bytes(&self) -> usize {
-        self.0.iter().map(|undo| undo.physical_bytes()).sum()
+        self.0.iter().filter_map(|undo| undo.memory()).map(|(_, len)| len).sum()
     }
 }

@@ -1,8 +1,9 @@
 //! The virtual memory backend: reservations, and chunks mapped into them.
 
-use super::{Backing, Undo, Unit};
+use super::{Backing, Memory, Undo, Unit};
 use crate::driver::{Driver, Outcome, RawChunk};
 use crate::error::{DriverError, code};
+use crate::stats::SizeClass;
 use crate::units::{Address, Span};
 
 /// One chunk to put behind some addresses.
@@ -21,8 +22,9 @@ impl Backing {
         let mut len = preferred;
         loop {
             len = len.next_multiple_of(granule).max(least);
-            match self.device.call(|driver| driver.reserve(len, granule)) {
+            match self.timed(|_, driver| driver.reserve(len, granule)) {
                 Ok(start) => {
+                    self.stats.address_bytes.add(len);
                     self.reservations.insert(Span::at(start, len));
                     return Ok(Span::at(start, len));
                 }
@@ -45,20 +47,18 @@ impl Backing {
 
     /// Maps all the chunks or none. A moved chunk stays mapped at its old addresses too, until they
     /// are [abandoned](Self::abandon).
-    pub fn place(&mut self, placements: &[Placement]) -> Outcome {
+    pub fn place(&mut self, placements: &[Placement], class: SizeClass) -> Outcome {
         // The addresses may be ones whose unmapping is still in the backlog.
         self.flush()?;
         let mut rollback = Vec::new();
-        let device = self.device.clone();
-        match device.call(|driver| self.map_all(driver, placements, &mut rollback)) {
+        match self.timed(|this, driver| this.map_all(driver, placements, class, &mut rollback)) {
             Ok(chunks) => {
-                for (&Placement { span, from }, chunk) in placements.iter().zip(chunks) {
-                    self.units.insert(span.start, (span.end, Unit::Chunk(chunk)));
-                    if let Some(old) = from {
-                        self.units.remove(&old.start);
-                        self.vacated.insert(old.start, old.end);
-                    }
+                // Removals come first, so that the history never counts a chunk twice.
+                placements.iter().filter_map(|it| it.from).for_each(|old| self.vacate(old, class));
+                for (&Placement { span, .. }, chunk) in placements.iter().zip(chunks) {
+                    self.insert_unit(Unit { span, memory: Memory::Chunk(chunk), class });
                 }
+                self.announce_mapped(placements.iter().map(|placement| placement.span));
                 Ok(())
             }
             Err(error) => {
@@ -74,7 +74,16 @@ impl Backing {
     pub fn abandon(&mut self, span: Span) {
         while let Some((&start, &end)) = self.vacated.range(span.start..span.end).next() {
             self.vacated.remove(&start);
+            self.observers.note_going(Span { start, end });
             self.backlog.push(Undo::Unmap(Span { start, end }));
+        }
+    }
+
+    fn vacate(&mut self, old: Span, new_class: SizeClass) {
+        if let Some(unit) = self.remove_unit(old.start) {
+            self.vacated.insert(old.start, old.end);
+            self.stats.reserved_bytes.transfer(unit.class, new_class, old.len());
+            self.stats.chunks.moved += 1;
         }
     }
 
@@ -83,6 +92,7 @@ impl Backing {
         &mut self,
         driver: &dyn Driver,
         placements: &[Placement],
+        class: SizeClass,
         rollback: &mut Vec<Undo>,
     ) -> Outcome<Vec<RawChunk>> {
         let mut chunks = Vec::with_capacity(placements.len());
@@ -91,16 +101,16 @@ impl Backing {
                 Some(old) => self.chunk_at(old.start)?,
                 None => {
                     let chunk = driver.create_chunk(self.device.ordinal, span.len())?;
-                    self.tally.physical.add(span.len());
-                    self.tally.chunks.created += 1;
-                    rollback.push(Undo::Release(chunk, span.len()));
+                    self.stats.reserved_bytes.add(class, span.len());
+                    self.stats.chunks.created += 1;
+                    rollback.push(Undo::Release(chunk, span.len(), class));
                     chunk
                 }
             });
         }
         for (&Placement { span, .. }, &chunk) in placements.iter().zip(&chunks) {
             driver.map(span, chunk)?;
-            self.tally.chunks.mapped += 1;
+            self.stats.chunks.mapped += 1;
             rollback.push(Undo::Unmap(span));
             driver.set_access(span, self.device.ordinal)?;
         }
@@ -109,7 +119,7 @@ impl Backing {
 
     fn chunk_at(&self, start: Address) -> Outcome<RawChunk> {
         match self.units.get(&start) {
-            Some(&(_, Unit::Chunk(chunk))) => Ok(chunk),
+            Some(&Unit { memory: Memory::Chunk(chunk), .. }) => Ok(chunk),
             _ => Err(DriverError { call: "cuMemMap", code: code::INVALID_HANDLE }),
         }
     }

@@ -6,47 +6,64 @@
 
 mod backlog;
 mod chunks;
+mod observers;
 mod segments;
 mod select;
+mod units;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Instant;
 
 use self::backlog::{Backlog, Undo};
 pub(crate) use self::chunks::Placement;
-use crate::config::FallbackReason;
-use crate::driver::{Device, Outcome, RawChunk};
-use crate::stats::{ChunkCounts, Gauge};
+pub(crate) use self::observers::Mailbox;
+use self::observers::Observers;
+use self::units::{Memory, Unit};
+use crate::backend::{Backend, FallbackReason};
+use crate::driver::{Device, Driver, Outcome};
+use crate::snapshot::History;
+use crate::stats::Stats;
 use crate::units::{Address, Span};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
-    Vmm { granule: usize },
-    Fallback(FallbackReason),
+    Vmm {
+        granule: usize,
+    },
+    /// The granule is only for observers, and the driver may have none.
+    Fallback {
+        reason: FallbackReason,
+        granule: Option<usize>,
+    },
 }
 
-/// The least that can be given back: a chunk, or on the fallback a whole segment.
-#[derive(Clone, Copy)]
-enum Unit {
-    Chunk(RawChunk),
-    /// The whole `cuMemAlloc` range, which may start below the first aligned address.
-    Segment(Span),
-}
+impl Kind {
+    pub fn backend(self) -> Backend {
+        match self {
+            Self::Vmm { .. } => Backend::Vmm,
+            Self::Fallback { .. } => Backend::Fallback,
+        }
+    }
 
-/// What the driver has done for us.
-#[derive(Default)]
-pub(crate) struct Tally {
-    /// The bytes of every unit, and of those in the backlog.
-    pub physical: Gauge,
-    pub chunks: ChunkCounts,
+    pub fn granule(self) -> Option<usize> {
+        match self {
+            Self::Vmm { granule } => Some(granule),
+            Self::Fallback { granule, .. } => granule,
+        }
+    }
 }
 
 pub(crate) struct Backing {
     pub device: Arc<Device>,
     pub kind: Kind,
-    pub tally: Tally,
-    /// Each unit by the start of its addresses, with their end.
-    units: BTreeMap<Address, (Address, Unit)>,
+    /// The allocator's, like the next. They live in the lowest layer that writes to them.
+    /// `reserved_bytes` has every unit, and those in the backlog.
+    pub stats: Stats,
+    pub history: History,
+    pub observers: Observers,
+    /// By the start of their addresses.
+    units: BTreeMap<Address, Unit>,
     /// The start and end of the mappings that moved chunks have left behind.
     vacated: BTreeMap<Address, Address>,
     reservations: BTreeSet<Span>,
@@ -55,66 +72,58 @@ pub(crate) struct Backing {
 
 impl Backing {
     fn new(device: Arc<Device>, kind: Kind) -> Self {
-        Self {
-            device,
-            kind,
-            tally: Tally::default(),
-            units: BTreeMap::new(),
-            vacated: BTreeMap::new(),
-            reservations: BTreeSet::new(),
-            backlog: Backlog::default(),
-        }
-    }
-
-    /// The units that lie wholly inside `span`, lowest first.
-    pub fn units_in(&self, span: Span) -> impl Iterator<Item = Span> {
-        let units = self.units.range(span.start..span.end);
-        units
-            .map(|(&start, &(end, _))| Span { start, end })
-            .filter(move |unit| unit.end <= span.end)
+        let (stats, history, observers, units, vacated, reservations, backlog) = Default::default();
+        Self { device, kind, stats, history, observers, units, vacated, reservations, backlog }
     }
 
     /// Gives up a unit. Its earlier addresses must have been [abandoned](Self::abandon) already,
     /// or the driver would keep the memory.
-    pub fn release(&mut self, unit: Span) {
-        match self.units.remove(&unit.start) {
-            Some((_, Unit::Chunk(chunk))) => {
-                self.backlog.push(Undo::Unmap(unit));
-                self.backlog.push(Undo::Release(chunk, unit.len()));
+    pub fn release(&mut self, span: Span) {
+        let Some(unit @ Unit { memory, class, .. }) = self.remove_unit(span.start) else {
+            return debug_assert!(false, "{span:?} is not a unit");
+        };
+        self.observers.note_going(unit.mapping());
+        match memory {
+            Memory::Chunk(chunk) => {
+                self.backlog.push(Undo::Unmap(span));
+                self.backlog.push(Undo::Release(chunk, span.len(), class));
             }
-            Some((_, Unit::Segment(segment))) => self.backlog.push(Undo::FreeSegment(segment)),
-            None => debug_assert!(false, "{unit:?} is not a unit"),
+            Memory::Segment(segment) => self.backlog.push(Undo::FreeSegment(segment, class)),
         }
     }
 
     /// Makes the calls that give things up.
     pub fn flush(&mut self) -> Outcome {
-        self.backlog.flush(&self.device, &mut self.tally)
+        if self.backlog.is_empty() {
+            return Ok(());
+        }
+        self.announce_going();
+        self.timed(|this, driver| this.backlog.flush(driver, &mut this.stats))
     }
 
     /// Forgets all the memory without giving it back.
     pub fn leak(&mut self) {
+        self.mappings().into_iter().for_each(|mapping| self.observers.note_going(mapping));
         self.units.clear();
         self.vacated.clear();
         self.reservations.clear();
         self.backlog = Backlog::default();
     }
 
-    /// The bytes of addresses that are reserved.
-    pub fn reserved(&self) -> usize {
-        self.reservations.iter().map(|span| span.len()).sum()
+    fn timed<T>(&mut self, calls: impl FnOnce(&mut Self, &dyn Driver) -> Outcome<T>) -> Outcome<T> {
+        let (device, start) = (self.device.clone(), Instant::now());
+        let outcome = device.call(|driver| calls(self, driver));
+        self.stats.driver_time += start.elapsed();
+        outcome
     }
 
     /// The addresses that are in use, for recounting.
     #[cfg(feature = "sim")]
     pub fn census(&self) -> Census {
         let span = |(&start, &end): (&Address, &Address)| Span { start, end };
-        let unit_bytes = self.units.iter().map(|(&start, &(end, unit))| match unit {
-            Unit::Chunk(_) => end - start,
-            Unit::Segment(segment) => segment.len(),
-        });
+        let unit_bytes = self.units.values().map(|unit| unit.mapping().len());
         Census {
-            units: self.units.iter().map(|(start, (end, _))| span((start, end))).collect(),
+            units: self.units.values().map(|unit| unit.span).collect(),
             vacated: self.vacated.iter().map(span).collect(),
             reservations: self.reservations.iter().copied().collect(),
             physical: unit_bytes.sum::<usize>() + self.backlog.physical_bytes(),
@@ -140,6 +149,7 @@ impl Drop for Backing {
         while let Some(&reservation) = self.reservations.first() {
             self.unreserve(reservation);
         }
-        self.backlog.flush_what_will_go(&self.device, &mut self.tally);
+        self.announce_going();
+        self.backlog.flush_what_will_go(&self.device, &mut self.stats);
     }
 }

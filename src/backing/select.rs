@@ -3,40 +3,52 @@
 use std::sync::Arc;
 
 use super::{Backing, Kind, Placement};
-use crate::config::{Backend, Config, FallbackReason};
+use crate::backend::{Backend, FallbackReason};
 use crate::driver::{Attribute, Device, Driver, Granularity, Outcome};
 use crate::error::{DriverError, Error, Result, code};
+use crate::settings::Settings;
+use crate::stats::SizeClass;
 use crate::units::{BLOCK_ALIGN, MAX_BYTES};
 
 /// Driver 10.2.
 const FIRST_VMM_VERSION: u32 = 10020;
 
 impl Backing {
-    pub fn open(device: Arc<Device>, config: &Config) -> Result<Self> {
-        let kind = match config.backend {
-            Some(Backend::Fallback) => Kind::Fallback(FallbackReason::Requested),
-            _ => best_kind(&device, config)?,
+    pub fn open(device: Arc<Device>, settings: &Settings) -> Result<Self> {
+        let kind = match settings.backend {
+            Some(Backend::Fallback) => fallback(&device, FallbackReason::Requested),
+            _ => best_kind(&device, settings.limit(device.total_bytes))?,
         };
-        match (config.backend, kind) {
-            (Some(Backend::Vmm), Kind::Fallback(reason)) => Err(Error::VmmUnavailable(reason)),
+        match (settings.backend, kind) {
+            (Some(Backend::Vmm), Kind::Fallback { reason, .. }) => {
+                Err(Error::VmmUnavailable(reason))
+            }
             _ => Ok(Self::new(device, kind)),
         }
     }
 }
 
-fn best_kind(device: &Arc<Device>, config: &Config) -> Outcome<Kind> {
+fn fallback(device: &Device, reason: FallbackReason) -> Kind {
+    let granule = device.call(|driver| match declared_obstacle(driver, device.ordinal)? {
+        None => granule(driver, device.ordinal).map(Some),
+        Some(_) => Ok(None),
+    });
+    Kind::Fallback { reason, granule: granule.ok().flatten() }
+}
+
+fn best_kind(device: &Arc<Device>, limit: Option<usize>) -> Outcome<Kind> {
     if let Some(reason) = device.call(|driver| declared_obstacle(driver, device.ordinal))? {
-        return Ok(Kind::Fallback(reason));
+        return Ok(Kind::Fallback { reason, granule: None });
     }
     let tried = device.call(|driver| granule(driver, device.ordinal)).and_then(|granule| {
-        if config.limit.is_none_or(|limit| granule <= limit) {
+        if limit.is_none_or(|limit| granule <= limit) {
             try_every_call(device, granule)?;
         }
         Ok(Kind::Vmm { granule })
     });
     match tried {
         Err(DriverError { call, code: code::NOT_SUPPORTED }) => {
-            Ok(Kind::Fallback(FallbackReason::CallUnsupported(call)))
+            Ok(fallback(device, FallbackReason::CallUnsupported(call)))
         }
         other => other,
     }
@@ -71,7 +83,7 @@ fn granule(driver: &dyn Driver, ordinal: usize) -> Outcome<usize> {
 fn try_every_call(device: &Arc<Device>, granule: usize) -> Outcome {
     let mut trial = Backing::new(device.clone(), Kind::Vmm { granule });
     let outcome = trial.reserve(granule, granule, granule).and_then(|span| {
-        trial.place(&[Placement { span, from: None }])?;
+        trial.place(&[Placement { span, from: None }], SizeClass::Small)?;
         trial.release(span);
         trial.unreserve(span);
         trial.flush()

@@ -4,10 +4,14 @@
 //! library's interface and may change in any release.
 
 mod arguments;
+mod info;
+mod outputs;
+mod plot;
 mod progress;
+mod recording;
 mod replay;
 mod report;
-mod snapshot;
+mod target;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -16,7 +20,9 @@ use clap::Parser;
 
 use self::arguments::{Arguments, Command, ReplayArguments};
 use self::progress::Progress;
-pub use self::snapshot::{Operation, Trace};
+pub use self::recording::{Operation, Trace};
+use self::target::Target;
+use crate::allocator::Builder;
 use crate::error::Error;
 
 /// Why the command stops early. Scripts rely on the numbers.
@@ -42,8 +48,11 @@ impl Failure {
 
 /// Runs the command on the process's arguments.
 pub fn main() -> ExitCode {
-    let Command::Replay(arguments) = Arguments::parse().command;
-    match run_replay(&arguments) {
+    let text = match Arguments::parse().command {
+        Command::Replay(arguments) => run_replay(&arguments),
+        Command::Info(arguments) => info::describe(&arguments),
+    };
+    match text.and_then(|text| print(&text)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(Failure(status, message)) => {
             tell(&message);
@@ -52,21 +61,29 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run_replay(arguments: &ReplayArguments) -> Result<(), Failure> {
+fn run_replay(arguments: &ReplayArguments) -> Result<String, Failure> {
+    let builder = arguments.limit.into_iter().fold(arguments.target.builder()?, Builder::limit);
+    outputs::check(arguments)?;
     let path = &arguments.file;
     let trace = Trace::read(path, arguments.device)
         .map_err(|problem| Failure(Status::BadInput, format!("{}: {problem}", path.display())))?;
-    if trace.gaps > 0 {
-        tell(&format!(
-            "warning: {} allocations or frees lack their counterpart, as if the recording had been \
-             paused; the figures are approximate",
-            trace.gaps
-        ));
+    trace.warnings.iter().for_each(|warning| tell(&format!("warning: {warning}")));
+
+    let target = Target::open(arguments.target.driver, builder)?;
+    let mut record = replay::Record::new(&trace, arguments.snapshot_out.is_some());
+    let measured = replay::replay(&target.allocator, &trace, arguments.passes, &mut record);
+    // What led up to a failure is the most worth seeing.
+    let written = outputs::write(arguments, &trace, &record);
+    if let (Err(_), Err(Failure(_, message))) = (&measured, &written) {
+        tell(message);
     }
-    let target = replay::Target::open(arguments.driver, arguments.limit)?;
-    let measured = target.replay(&trace, arguments.passes)?;
-    let report = report::Report { arguments, trace: &trace, target: &target, measured: &measured };
-    let text = if arguments.json { report.json() } else { report.text() };
+    let measured = &measured?;
+    written?;
+    let report = report::Report { arguments, trace: &trace, target: &target, measured };
+    Ok(if arguments.json { report.json() } else { report.text() })
+}
+
+fn print(text: &str) -> Result<(), Failure> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Failure(Status::Fault, format!("can't write the report: {error}")))

@@ -4,26 +4,33 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::arguments::DriverChoice;
-use super::{Failure, Operation, Progress, Status, Trace};
+use super::plot::Curve;
+use super::{Failure, Operation, Progress, Trace};
 use crate::allocator::{Allocator, Stream};
 use crate::block::Block;
-use crate::driver::sim::{SimConfig, SimDriver};
+use crate::driver::sim::SimDriver;
 use crate::driver::{Device, RawStream, with_second_try};
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::snapshot::Snapshot;
 use crate::stats::{ChunkCounts, Stats};
 use crate::streams::StreamOwner;
 
 /// Progress is shown, and the clock is read, between batches of this many operations.
 const BATCH: usize = 4096;
 
-/// An allocator, and the driver that it runs on.
-pub(super) struct Target {
-    /// Never `Auto`.
-    pub driver: DriverChoice,
-    /// Why `Auto` did not come to the GPU.
-    pub no_gpu: Option<Error>,
-    pub allocator: Allocator,
+/// What the first pass leaves to look at, even if it fails.
+pub(super) struct Record {
+    pub requested: Curve,
+    pub physical: Curve,
+    wants_snapshot: bool,
+    pub snapshot: Option<Snapshot>,
+}
+
+impl Record {
+    pub fn new(trace: &Trace, wants_snapshot: bool) -> Self {
+        let [requested, physical] = [0; 2].map(|_| Curve::new(trace.operations.len()));
+        Self { requested, physical, wants_snapshot, snapshot: None }
+    }
 }
 
 #[derive(Default)]
@@ -39,49 +46,45 @@ pub(super) struct Measured {
     pub warm_ns_per_op: Option<f64>,
 }
 
-impl Target {
-    pub fn open(driver: DriverChoice, limit: Option<usize>) -> Result<Self, Failure> {
-        let builder = limit.into_iter().fold(Allocator::builder(), |it, limit| it.limit(limit));
-        let simulated = |config| builder.clone().simulated(&SimDriver::new(config)).build();
-        let (driver, no_gpu, built) = match driver {
-            DriverChoice::Cuda => (driver, None, builder.build()),
-            DriverChoice::Sim => (driver, None, simulated(SimConfig::default())),
-            DriverChoice::SimLegacy => {
-                (driver, None, simulated(SimConfig::default().driver_version(10010)))
-            }
-            DriverChoice::Auto => match builder.clone().build() {
-                Ok(allocator) => (DriverChoice::Cuda, None, Ok(allocator)),
-                Err(error) => (DriverChoice::Sim, Some(error), simulated(SimConfig::default())),
-            },
-        };
-        let refuse = |error| Failure(Status::BadInput, format!("--driver can't be used: {error}"));
-        Ok(Self { driver, no_gpu, allocator: built.map_err(refuse)? })
-    }
-
-    pub fn replay(&self, trace: &Trace, passes: NonZeroU32) -> Result<Measured, Failure> {
-        let mut run = Run::new(&self.allocator, trace, passes)
-            .map_err(|error| Failure::of_allocator(&error, "setting up the replay"))?;
-        let mut measured = Measured::default();
-        run.pass(1, |run, number| {
-            let chunks = run.allocator.stats().chunks;
-            if chunks != measured.chunks {
-                (measured.chunks, measured.settled_after) = (chunks, number);
-                run.sample_driver()?;
-            }
-            Ok(())
-        })?;
-        let mut times = Vec::new();
-        for pass in 2..=passes.get() {
-            times.push(run.pass(pass, |_, _| Ok(()))?);
+pub(super) fn replay(
+    allocator: &Allocator,
+    trace: &Trace,
+    passes: NonZeroU32,
+    record: &mut Record,
+) -> Result<Measured, Failure> {
+    let setting_up = |error| Failure::of_allocator(&error, "setting up the replay");
+    let mut run = Run::new(allocator, trace, passes).map_err(setting_up)?;
+    // Unless the settings bound it, the history is whole, and doesn't slow the passes that are timed.
+    let borrows_history = record.wants_snapshot && allocator.lock().settings().history == 0;
+    let set_history = |entries: usize| match borrows_history {
+        true => allocator.configure(&format!("history:{entries}")).map_err(setting_up),
+        false => Ok(()),
+    };
+    let mut measured = Measured::default();
+    set_history(usize::MAX)?;
+    let first = run.pass(1, |run, number| {
+        let Stats { requested_bytes, reserved_bytes, chunks, .. } = allocator.stats();
+        record.requested.note(number, requested_bytes.all.current);
+        record.physical.note(number, reserved_bytes.all.current);
+        if chunks != measured.chunks {
+            (measured.chunks, measured.settled_after) = (chunks, number);
+            run.sample_driver()?;
         }
-        let per_op = |time: Duration| time.as_nanos() as f64 / trace.operations.len().max(1) as f64;
-        Ok(Measured {
-            stats: self.allocator.stats(),
-            peak_physical: run.peak_physical(),
-            warm_ns_per_op: median(&mut times).map(per_op),
-            ..measured
-        })
-    }
+        Ok(())
+    });
+    record.snapshot = record.wants_snapshot.then(|| allocator.snapshot());
+    first?;
+    set_history(0)?;
+
+    let times = (2..=passes.get()).map(|pass| run.pass(pass, |_, _| Ok(())));
+    let mut times = times.collect::<Result<Vec<_>, _>>()?;
+    let per_op = |time: Duration| time.as_nanos() as f64 / trace.operations.len().max(1) as f64;
+    Ok(Measured {
+        stats: allocator.stats(),
+        peak_physical: run.peak_physical(),
+        warm_ns_per_op: median(&mut times).map(per_op),
+        ..measured
+    })
 }
 
 fn median(times: &mut [Duration]) -> Option<Duration> {
@@ -110,7 +113,7 @@ impl<'a> Run<'a> {
         Ok(Self { allocator, trace, passes, streams, blocks, free_at_start, least_free, progress })
     }
 
-    /// Replays the trace and frees what it leaves. `observe` gets each operation's number after it.
+    /// Frees what the last pass left, and replays. `observe` gets each operation's number after it.
     fn pass(
         &mut self,
         pass: u32,
@@ -121,6 +124,9 @@ impl<'a> Run<'a> {
             format!("pass {pass} of {passes}, operation {number} of {}", operations.len())
         };
         let (mut number, mut time) = (0, Duration::ZERO);
+        (0..self.blocks.len())
+            .try_for_each(|block| self.free(block))
+            .map_err(|error| Failure::of_allocator(&error, &place(number)))?;
         for batch in operations.chunks(BATCH) {
             self.progress.update(|| place(number));
             let start = Instant::now();
@@ -132,9 +138,7 @@ impl<'a> Run<'a> {
             }
             time += start.elapsed();
         }
-        self.sample_driver()
-            .and_then(|()| (0..self.blocks.len()).try_for_each(|block| self.free(block)))
-            .map_err(|error| Failure::of_allocator(&error, &place(number)))?;
+        self.sample_driver().map_err(|error| Failure::of_allocator(&error, &place(number)))?;
         Ok(time)
     }
 

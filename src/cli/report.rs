@@ -4,7 +4,8 @@ use serde_json::json;
 
 use super::Trace;
 use super::arguments::{DriverChoice, ReplayArguments};
-use super::replay::{Measured, Target};
+use super::replay::Measured;
+use super::target::{Target, describe_backend};
 use crate::error::Error;
 use crate::stats::ChunkCounts;
 use crate::units::Readable;
@@ -19,18 +20,24 @@ pub(super) struct Report<'a> {
 impl Report<'_> {
     pub fn json(&self) -> String {
         let Self { trace, measured, .. } = self;
-        let ChunkCounts { created, mapped, unmapped, released } = measured.chunks;
+        let ChunkCounts { created, mapped, moved, unmapped, released } = measured.chunks;
         let report = json!({
-            "driver": self.driver_name(),
+            "driver": self.target.driver.name(),
             "backend": self.target.allocator.backend().to_string(),
+            "settings": self.target.allocator.settings(),
             "allocations": trace.allocations,
             "operations": trace.operations.len(),
-            "peak_requested_bytes": measured.stats.requested.peak,
-            "peak_allocated_bytes": measured.stats.allocated.peak,
+            "peak_requested_bytes": measured.stats.requested_bytes.all.peak,
+            "peak_allocated_bytes": measured.stats.allocated_bytes.all.peak,
             "peak_physical_bytes": measured.peak_physical,
-            "recorded_peak_reserved_bytes": trace.recorded_peak_reserved,
-            "chunks":
-                { "created": created, "mapped": mapped, "unmapped": unmapped, "released": released },
+            "recorded_peak_reserved_bytes": trace.recorded_peak_reserved(),
+            "chunks": {
+                "created": created,
+                "mapped": mapped,
+                "moved": moved,
+                "unmapped": unmapped,
+                "released": released,
+            },
             "settled_after": measured.settled_after,
             "warm_ns_per_op": measured.warm_ns_per_op,
         });
@@ -39,48 +46,41 @@ impl Report<'_> {
 
     pub fn text(&self) -> String {
         let Self { arguments, trace, measured, .. } = self;
-        let requested = measured.stats.requested.peak;
-        let (recorded, physical) = (trace.recorded_peak_reserved, measured.peak_physical);
-        let ChunkCounts { created, mapped, unmapped, released } = measured.chunks;
+        let requested = measured.stats.requested_bytes.all.peak;
+        let (recorded, physical) = (trace.recorded_peak_reserved(), measured.peak_physical);
+        let ChunkCounts { created, mapped, moved, unmapped, released } = measured.chunks;
         let held = |label: &str, bytes: usize| {
             let share = 100.0 * requested as f64 / bytes as f64;
             let share = if bytes > 0 { format!("{share:.1}%") } else { String::new() };
             format!("{label:<32}{:>12}{share:>12}", Readable(bytes))
         };
+        let device = trace.device.map(|device| format!("device {device} of ")).unwrap_or_default();
         let mut lines = vec![
-            format!("history  device {} of {}", trace.device, arguments.file.display()),
+            format!("history  {device}{}", arguments.file.display()),
             format!("driver   {}", self.driver_line()),
-            format!("backend  {}", self.backend_line()),
-        ];
-        lines.extend(arguments.limit.map(|limit| format!("limit    {}", Readable(limit))));
-        lines.extend([
+            format!("backend  {}", describe_backend(&self.target.allocator)),
+            format!("settings {}", self.target.allocator.settings()),
             String::new(),
             format!("{:<32}{:>12}{:>12}", "", "peak", "efficiency"),
             format!("{:<32}{:>12}", "requested by the program", Readable(requested)),
-            held("held by the recorded allocator", recorded),
-            held("held by cuvmm", physical),
-            format!(
-                "{:<32}{:>12}",
-                if physical <= recorded { "cuvmm saves" } else { "cuvmm holds more by" },
-                Readable(recorded.abs_diff(physical))
-            ),
+        ];
+        lines.extend(recorded.map(|recorded| held("held by the recorded allocator", recorded)));
+        lines.push(held("held by cuvmm", physical));
+        lines.extend(recorded.map(|recorded| {
+            let verdict = if physical <= recorded { "cuvmm saves" } else { "cuvmm holds more by" };
+            format!("{verdict:<32}{:>12}", Readable(recorded.abs_diff(physical)))
+        }));
+        lines.extend([
             String::new(),
             format!("{} allocations in {} operations", trace.allocations, trace.operations.len()),
             format!(
-                "chunks: {created} created, {mapped} mapped, {unmapped} unmapped, {released} released"
+                "chunks: {created} created, {mapped} mapped, {moved} moved, {unmapped} unmapped, \
+                 {released} released"
             ),
             format!("no memory call to the driver after operation {}", measured.settled_after),
         ]);
         lines.extend(measured.warm_ns_per_op.map(|ns| format!("warm: {ns:.0} ns an operation")));
         lines.join("\n")
-    }
-
-    fn driver_name(&self) -> &'static str {
-        match self.target.driver {
-            DriverChoice::Cuda => "cuda",
-            DriverChoice::Auto | DriverChoice::Sim => "sim",
-            DriverChoice::SimLegacy => "sim-legacy",
-        }
     }
 
     fn driver_line(&self) -> String {
@@ -92,12 +92,6 @@ impl Report<'_> {
             Some(Error::NoDriver(_)) => ", because no CUDA driver was found".into(),
             Some(error) => format!(", because {error}"),
         };
-        format!("{}: {what} of {size}{why}", self.driver_name())
-    }
-
-    fn backend_line(&self) -> String {
-        let allocator = &self.target.allocator;
-        let why = allocator.fallback_reason().map(|reason| format!(", because {reason}"));
-        format!("{}{}", allocator.backend(), why.unwrap_or_default())
+        format!("{}: {what} of {size}{why}", self.target.driver.name())
     }
 }

@@ -14,16 +14,20 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    pub fn open(driver: Arc<dyn Driver>, ordinal: usize) -> Result<Arc<Self>> {
+    /// Starts the driver, and says how many devices it has. None is an error.
+    pub fn count(driver: &dyn Driver) -> Result<usize> {
         driver.init().map_err(|error| match error.code {
             code::STUB_LIBRARY => Error::StubDriver,
             code::NO_DEVICE => Error::NoDevice,
             _ => error.into(),
         })?;
-        match driver.device_count()? {
-            0 => return Err(Error::NoDevice),
-            count if ordinal >= count => return Err(Error::NoSuchDevice { ordinal, count }),
-            _ => {}
+        Some(driver.device_count()?).filter(|&count| count > 0).ok_or(Error::NoDevice)
+    }
+
+    pub fn open(driver: Arc<dyn Driver>, ordinal: usize) -> Result<Arc<Self>> {
+        let count = Self::count(&*driver)?;
+        if ordinal >= count {
+            return Err(Error::NoSuchDevice { ordinal, count });
         }
         let context = driver.retain_primary_context(ordinal)?;
         let mut device = Self { driver, context, ordinal, total_bytes: 0 };
@@ -55,12 +59,16 @@ impl Device {
         outcome
     }
 
+    /// Runs someone else's code as [`Self::call`] would, or as it is if the driver won't have that.
+    pub fn lend_context(&self, work: impl FnOnce()) {
+        let mut work = Some(work);
+        let _ = self.call(|_| Ok(work.take().map(|work| work())));
+        work.into_iter().for_each(|work| work());
+    }
+
     /// Drops something of cudarc's. That changes the current context, so it gets ours to change.
     pub fn discard<T>(&self, value: T) {
-        let _ = self.call(|_| {
-            drop(value);
-            Ok(())
-        });
+        self.lend_context(|| drop(value));
     }
 
     /// Whether work for the stream goes into a graph. Every allocation asks, so the context is

@@ -83,6 +83,8 @@ pub(crate) trait Driver: Send + Sync {
     /// A virtual memory function that the library lacks, if there is one.
     fn missing_vmm_symbol(&self) -> Option<&'static str>;
     fn device_count(&self) -> Outcome<usize>;
+    #[cfg(feature = "cli")]
+    fn device_name(&self, device: usize) -> Outcome<String>;
     fn has(&self, device: usize, attribute: Attribute) -> Outcome<bool>;
     /// The 9 of compute capability 9.0.
     fn compute_major(&self, device: usize) -> Outcome<u32>;

@@ -32,7 +32,7 @@ impl Pools {
         let map = self.blocks.map();
         let mut indexed = 0;
         for id in map.ids() {
-            let (span, label @ Label { pool, state }) = (map.span(id), map.value(id));
+            let (span, label @ Label { pool, state, .. }) = (map.span(id), map.value(id));
             ensure!(span.rounded_out(BLOCK_ALIGN) == span, "{span:?} is not whole blocks");
             ensure!(state != State::Claimed, "{span:?} was left claimed");
             if let Some(above) = map.above(id) {
@@ -53,21 +53,14 @@ impl Pools {
         ensure!(self.blocks.index_entries().count() == indexed, "an index has a stale entry");
 
         let live = self.spans(|state| matches!(state, State::Live(_) | State::Tied(_)));
-        let (requested, allocated) = (self.requested.current, self.allocated.current);
-        ensure!(
-            allocated == live.iter().map(|span| span.len()).sum::<usize>(),
-            "allocated bytes are off"
-        );
-        let rounding = allocated.checked_sub(requested);
-        let is_plausible = rounding.is_some_and(|bytes| bytes <= live.len() * (BLOCK_ALIGN - 1));
-        ensure!(is_plausible, "requested bytes are off");
+        let allocated: usize = live.iter().map(|span| span.len()).sum();
+        ensure!(allocated == self.live_bytes(), "allocated bytes are off");
         Ok(())
     }
 
     fn audit_backing(&self) -> Finding {
         let census = self.backing.census();
         ensure!(census.physical == self.physical(), "physical bytes are off");
-        ensure!(self.backing.tally.physical.peak <= self.capacity(), "the limit was passed");
         let backed = self.spans(|state| !matches!(state, State::Hole | State::Vacated));
         ensure!(joined(&backed) == joined(&census.units), "blocks and memory don't coincide");
         let vacated = self.spans(|state| state == State::Vacated);
@@ -84,7 +77,7 @@ impl Pools {
                 let odd = census.units.iter().find(|unit| unit.rounded_out(granule) != **unit);
                 ensure!(odd.is_none(), "{odd:?} is not whole granules");
             }
-            Kind::Fallback(_) => ensure!(chains == census.units, "a chain is not one segment"),
+            Kind::Fallback { .. } => ensure!(chains == census.units, "a chain is not one segment"),
         }
         Ok(())
     }
@@ -106,7 +99,7 @@ impl Pools {
             let is_open = self.streams.key(stream).is_some();
             epochs.extend((is_open && account.has_freed).then_some(account.epoch));
             let stranded = map.ids().find(|&id| match map.value(id) {
-                Label { pool, state: State::Cached(owner, epoch) } if owner == stream => {
+                Label { pool, state: State::Cached(owner, epoch), .. } if owner == stream => {
                     !if pool.is_private() {
                         self.graphs.is_capturing_into(pool.id(), stream)
                     } else {
@@ -161,8 +154,11 @@ impl Pools {
             private().filter(|&id| chosen(map.value(id).state)).map(|id| map.span(id).len()).sum()
         };
         let held = bytes(|state| state != State::Hole);
-        ensure!(held == self.graphs.held.current, "the bytes of private pools are off");
-        ensure!(held - bytes(State::is_taken) == self.graphs.free(), "their free bytes are off");
+        ensure!(
+            held == self.backing.stats.graph_pool_bytes.current,
+            "the bytes of private pools are off"
+        );
+        ensure!(held - bytes(State::is_taken) == self.free_in_graphs(), "their free bytes are off");
         ensure!(bytes(|state| state == State::Vacated) == 0, "a graph's chunk was moved");
         let chains = private().filter(|&id| map.below(id).is_none());
         ensure!(chains.eq(BTreeSet::from_iter(self.graphs.chains())), "a chain has no pool");

@@ -5,8 +5,10 @@
 
 use smallvec::SmallVec;
 
+use super::pins::{Chain, ChainId, Chains, Pinned};
 use crate::interval_map::{IntervalId, IntervalMap};
 use crate::size_index::{Entry, SizeIndex};
+use crate::stats::SizeClass;
 use crate::streams::StreamId;
 use crate::units::{MIB, Span};
 
@@ -57,8 +59,14 @@ impl Pool {
         self.id() != PoolId::GENERAL
     }
 
-    pub fn is_small(self) -> bool {
-        self == self.id().small()
+    #[inline]
+    pub fn class(self) -> SizeClass {
+        if self == self.id().small() { SizeClass::Small } else { SizeClass::Large }
+    }
+
+    /// The general pool of the same class.
+    pub fn general(self) -> Self {
+        Self(self.0 % 2)
     }
 }
 
@@ -98,6 +106,7 @@ impl State {
     }
 
     /// Whether it is a block that nobody else can be given.
+    #[inline]
     pub fn is_taken(self) -> bool {
         matches!(self, Self::Live(_) | Self::Tied(_) | Self::Pending)
     }
@@ -107,6 +116,7 @@ impl State {
 pub(super) struct Label {
     pub pool: Pool,
     pub state: State,
+    pub chain: ChainId,
 }
 
 /// Gives a new state to a span that only indexed intervals cover.
@@ -139,7 +149,7 @@ struct Rows(Vec<Vec<SizeIndex>>);
 
 impl Rows {
     #[inline(always)]
-    fn index_for(&mut self, Label { pool, state }: Label) -> Option<&mut SizeIndex> {
+    fn index_for(&mut self, Label { pool, state, .. }: Label) -> Option<&mut SizeIndex> {
         let row = match state {
             State::Hole => HOLE_ROW,
             State::Idle => IDLE_ROW,
@@ -155,11 +165,13 @@ impl Rows {
 pub(super) struct Blocks {
     map: IntervalMap<Label>,
     rows: Rows,
+    chains: Chains,
 }
 
 impl Blocks {
     pub fn new() -> Self {
-        let mut blocks = Self { map: IntervalMap::new(), rows: Rows(Vec::new()) };
+        let mut blocks =
+            Self { map: IntervalMap::new(), rows: Rows(Vec::new()), chains: Chains::default() };
         blocks.add_stream(PoolId::GENERAL, StreamId(0));
         blocks
     }
@@ -207,15 +219,46 @@ impl Blocks {
     }
 
     /// Adds a reservation or a fallback segment. The id stays with its lowest interval for good.
-    pub fn add_chain(&mut self, span: Span, label: Label) -> IntervalId {
-        let id = self.map.insert(span, Label { state: State::Claimed, ..label });
-        self.set_state(id, label.state)
+    pub fn add_chain(
+        &mut self,
+        span: Span,
+        pool: Pool,
+        state: State,
+        granule: Option<usize>,
+    ) -> IntervalId {
+        let chain = self.chains.next_id();
+        let id = self.map.insert(span, Label { pool, state: State::Claimed, chain });
+        self.chains.add(Chain::new(span, id, granule));
+        self.set_state(id, state)
     }
 
     /// Removes a chain that is one indexed interval.
     pub fn remove_chain(&mut self, id: IntervalId) {
         self.unindex(id);
+        self.chains.remove(self.map.value(id).chain);
         self.map.remove(id);
+    }
+
+    pub fn chains(&self) -> impl Iterator<Item = &Chain> {
+        self.chains.iter()
+    }
+
+    pub fn chain_of(&self, id: IntervalId) -> &Chain {
+        &self.chains[self.map.value(id).chain]
+    }
+
+    /// Notes a new unit in the chain of `near`.
+    pub fn add_unit(&mut self, near: IntervalId, unit: Span) {
+        self.chains[self.map.value(near).chain].add_unit(unit);
+    }
+
+    /// Counts a block that becomes active or stops being so.
+    #[inline(always)]
+    pub fn count_pins(&mut self, id: IntervalId, is_active: bool) -> Pinned {
+        let map = &self.map;
+        let is_free = |id: Option<IntervalId>| id.is_some_and(|id| !map.value(id).state.is_taken());
+        let is_free_beside = [is_free(map.below(id)), is_free(map.above(id))];
+        self.chains[map.value(id).chain].count(map.span(id), is_active, is_free_beside)
     }
 
     /// The intervals from `lowest` up.
@@ -263,7 +306,7 @@ impl Blocks {
     pub fn set_state(&mut self, mut id: IntervalId, state: State) -> IntervalId {
         self.unindex(id);
         let label = Label { state, ..self.map.value(id) };
-        let Self { map, rows } = self;
+        let Self { map, rows, .. } = self;
         map.set_value(id, label);
         let Some(index) = rows.index_for(label) else { return id };
         if let Some(above) = map.above(id).filter(|&above| map.value(above) == label) {

@@ -53,12 +53,17 @@ impl Pools {
                 self.pass_recorded_fences(stream)?;
                 continue;
             }
-            self.collect(stream)?;
-            if self.account(stream).fenced_epochs < MAX_SPECULATIVE_EPOCHS {
-                self.fence_frees(stream);
-            }
+            self.collect_and_fence(stream)?;
         }
         self.pass_loose_fences(usize::MAX)
+    }
+
+    pub(super) fn collect_and_fence(&mut self, stream: StreamId) -> Outcome {
+        self.collect(stream)?;
+        if self.account(stream).fenced_epochs < MAX_SPECULATIVE_EPOCHS {
+            self.fence_frees(stream);
+        }
+        Ok(())
     }
 
     /// Makes idle all that the stream has finished with.

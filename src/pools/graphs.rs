@@ -6,13 +6,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::blocks::{PoolId, State};
+use super::blocks::PoolId;
 use super::fences::Cargo;
 use super::{Pools, Progress, Request};
 use crate::driver::{CaptureId, Outcome};
 use crate::error::{Error, Result};
 use crate::interval_map::IntervalId;
-use crate::stats::Gauge;
 use crate::streams::{StreamId, StreamKey, ThreadKey};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,9 +44,7 @@ struct Capture {
 
 #[derive(Default)]
 pub(super) struct Graphs {
-    /// The physical bytes of all private pools.
-    pub held: Gauge,
-    /// Those of them that are in live or pending blocks.
+    /// The bytes of live and pending blocks in all private pools.
     pub taken: usize,
     /// The first has the id after the general pools'.
     pools: Vec<PrivatePool>,
@@ -57,10 +54,6 @@ pub(super) struct Graphs {
 }
 
 impl Graphs {
-    pub fn free(&self) -> usize {
-        self.held.current - self.taken
-    }
-
     pub fn note_chain(&mut self, pool: PoolId, lowest: IntervalId) {
         if pool != PoolId::GENERAL {
             self.pool_mut(pool).chains.push(lowest);
@@ -189,7 +182,6 @@ impl Pools {
         let progress = self.allocate_somehow(request)?;
         if let Progress::Done(grant) = progress {
             self.graphs.captures[index].fresh.insert(grant.id);
-            self.graphs.taken += request.len();
         }
         Ok(progress)
     }
@@ -250,16 +242,21 @@ impl Pools {
         }
     }
 
-    fn make_general(&mut self, chain: IntervalId) {
-        let map = self.blocks.map();
-        for id in self.blocks.chain(chain) {
-            let (state, len) = (map.value(id).state, map.span(id).len());
-            self.graphs.held.sub(if state == State::Hole { 0 } else { len });
-            self.graphs.taken -= if state.is_taken() { len } else { 0 };
+    pub(super) fn free_in_graphs(&self) -> usize {
+        self.backing.stats.graph_pool_bytes.current - self.graphs.taken
+    }
+
+    fn make_general(&mut self, lowest: IntervalId) {
+        let (map, chain) = (self.blocks.map(), self.blocks.chain_of(lowest));
+        let mut bytes = 0;
+        for unit in self.backing.units_in(chain.span) {
+            bytes += unit.len();
+            self.books.pinned_in_graphs -= chain.pinned_in(unit);
         }
-        let [small, large] = PoolId::GENERAL.both();
-        let pool = if map.value(chain).pool.is_small() { small } else { large };
-        self.blocks.transfer_chain(chain, pool);
+        self.backing.stats.graph_pool_bytes.sub(bytes);
+        let taken = self.blocks.chain(lowest).filter(|&id| map.value(id).state.is_taken());
+        self.graphs.taken -= taken.map(|id| map.span(id).len()).sum::<usize>();
+        self.blocks.transfer_chain(lowest, map.value(lowest).pool.general());
     }
 
     /// A block of the graph's own pool needs no hold: the pool outlives the graph.

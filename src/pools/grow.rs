@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::blocks::{Edit, Label, Pool, State};
+use super::blocks::{Edit, State};
 use super::donors::Donor;
 use super::fences::Cargo;
 use super::plan::{Plan, Planner, Terms};
@@ -24,7 +24,7 @@ impl Pools {
     pub(super) fn grow(&mut self, request: Request, effort: Effort) -> Outcome<Option<Grant>> {
         match self.backing.kind {
             Kind::Vmm { granule } => self.grow_by_chunks(request, effort, granule),
-            Kind::Fallback(_) => self.grow_by_segment(request, effort),
+            Kind::Fallback { .. } => self.grow_by_segment(request, effort),
         }
     }
 
@@ -86,9 +86,10 @@ impl Pools {
     fn reserve(&mut self, request: Request, granule: usize) -> Outcome<Option<Site>> {
         let least = request.len() + request.align.saturating_sub(granule);
         let device_bytes = self.backing.device.total_bytes;
-        let preferred = policy::reservation_len(least, self.backing.reserved(), device_bytes);
+        let preferred =
+            policy::reservation_len(least, self.backing.stats.address_bytes.current, device_bytes);
         let span = self.backing.reserve(preferred, least, granule)?;
-        let id = self.blocks.add_chain(span, Label { pool: request.pool(), state: State::Hole });
+        let id = self.blocks.add_chain(span, request.pool(), State::Hole, Some(granule));
         self.graphs.note_chain(request.pools, id);
         Ok(Site::within(&self.blocks, id, request))
     }
@@ -97,12 +98,15 @@ impl Pools {
         let stream = request.stream;
         plan.released.iter().for_each(|donor| self.backing.release(donor.span));
         let mut edits = edits_for(&plan.released, State::Hole);
-        if let Err(error) = self.backing.place(&plan.placements) {
+        // As a last resort the site may be in the other pool of the pair.
+        let class = self.blocks.map().value(site.near).pool.class();
+        if let Err(error) = self.backing.place(&plan.placements, class) {
             self.blocks.apply(&edits);
             return Err(error);
         }
 
         let Site { near, span, .. } = site;
+        plan.placements.iter().for_each(|placement| self.blocks.add_unit(near, placement.span));
         let state = self.spare_state(request);
         edits.extend(plan.spare.iter().map(|&span| Edit { near, span, state }));
         let block = edits.len();
@@ -119,7 +123,10 @@ impl Pools {
         let moved_bytes = plan.moved.iter().chain(&plan.released).map(|it| it.span.len()).sum();
         let is_private = request.pool().is_private();
         if is_private {
-            self.graphs.held.add(plan.placements.iter().map(|it| it.span.len()).sum());
+            self.backing
+                .stats
+                .graph_pool_bytes
+                .add(plan.placements.iter().map(|it| it.span.len()).sum());
         }
         self.policy.note_growth(self.physical(), if is_private { 0 } else { moved_bytes });
         Ok(self.grant(ids[block], request))
@@ -150,9 +157,9 @@ impl Pools {
             if len > room {
                 break;
             }
-            let span = self.backing.add_segment(len)?;
-            let label = Label { pool: request.pool(), state: self.spare_state(request) };
-            let id = self.blocks.add_chain(span, label);
+            let span = self.backing.add_segment(len, request.pool().class())?;
+            let state = self.spare_state(request);
+            let id = self.blocks.add_chain(span, request.pool(), state, None);
             if let Some(site) = Site::within(&self.blocks, id, request) {
                 return Ok(Some(self.occupy_segment(site, request)));
             }
@@ -169,18 +176,21 @@ impl Pools {
             return None;
         }
         let most = 2 * policy::segment_len(request.padded_len());
-        let idle = Pool::GENERAL.into_iter().flat_map(|pool| {
-            self.blocks.idle(pool).at_least(request.len()).take_while(move |it| it.len <= most)
-        });
+        let idle = self.blocks.idle(request.pool().general()).at_least(request.len());
+        let idle = idle.take_while(|entry| entry.len <= most);
         let segments = idle.filter(|entry| self.blocks.map().is_whole_chain(entry.id));
         segments.filter_map(|entry| Site::within(&self.blocks, entry.id, request)).next()
     }
 
     /// Like [`Self::occupy`], in a segment that is new to the request's pool.
-    fn occupy_segment(&mut self, site: Site, request: Request) -> Grant {
+    fn occupy_segment(&mut self, mut site: Site, request: Request) -> Grant {
+        let segment = self.blocks.map().span(site.near);
+        if self.policy.is_oversize(request.pool(), segment.len()) {
+            site.span.end = segment.end;
+        }
         if request.pool().is_private() {
             self.graphs.note_chain(request.pools, site.near);
-            self.graphs.held.add(self.blocks.map().span(site.near).len());
+            self.backing.stats.graph_pool_bytes.add(segment.len());
         }
         self.occupy(site, request)
     }

@@ -3,15 +3,18 @@
 #[cfg(feature = "sim")]
 mod audit;
 mod blocks;
+mod books;
 mod donors;
 mod fences;
 mod graphs;
 mod grow;
+mod pins;
 mod plan;
 mod policy;
 mod site;
 mod slow_path;
 mod stream_life;
+mod survey;
 mod ties;
 mod trim;
 mod workspaces;
@@ -20,6 +23,7 @@ use std::collections::HashMap;
 
 pub(crate) use self::blocks::PoolId;
 use self::blocks::{Blocks, Label, Pool, State};
+use self::books::Books;
 use self::fences::Cargo;
 pub(crate) use self::graphs::GraphId;
 use self::graphs::Graphs;
@@ -28,9 +32,9 @@ use self::stream_life::Account;
 use self::ties::Ties;
 use self::workspaces::Workspaces;
 use crate::backing::Backing;
-use crate::config::Config;
 use crate::interval_map::IntervalId;
-use crate::stats::{Gauge, Stats};
+use crate::settings::Settings;
+use crate::size_index::Entry;
 use crate::streams::{Fence, StreamId, Streams};
 use crate::units::{Address, BLOCK_ALIGN, Span};
 
@@ -42,13 +46,20 @@ pub(crate) struct Request {
     /// A power of two, from [`BLOCK_ALIGN`] to the device's size.
     pub align: usize,
     pub stream: StreamId,
-    pub pools: PoolId,
+    pools: PoolId,
+    /// The block's size. The pools set it, by the settings in force.
+    len: usize,
 }
 
 impl Request {
     #[inline]
+    pub fn new(bytes: usize, align: usize, stream: StreamId) -> Self {
+        Self { bytes, align, stream, pools: PoolId::GENERAL, len: 0 }
+    }
+
+    #[inline]
     fn len(self) -> usize {
-        self.bytes.next_multiple_of(BLOCK_ALIGN)
+        self.len
     }
 
     /// A free block of this size has room for the request wherever it starts.
@@ -90,13 +101,15 @@ pub(crate) struct Pools {
     workspaces: Workspaces,
     backing: Backing,
     policy: Policy,
-    requested: Gauge,
-    allocated: Gauge,
+    settings: Settings,
+    books: Books,
+    /// Whether the last request found the usual means not enough.
+    was_short: bool,
 }
 
 impl Pools {
-    pub fn new(backing: Backing, config: &Config) -> Self {
-        Self {
+    pub fn new(backing: Backing, settings: Settings) -> Self {
+        let mut pools = Self {
             blocks: Blocks::new(),
             streams: Streams::new(backing.device.clone()),
             accounts: Vec::new(),
@@ -104,46 +117,71 @@ impl Pools {
             graphs: Graphs::default(),
             workspaces: Workspaces::default(),
             backing,
-            policy: Policy::new(config),
-            requested: Gauge::default(),
-            allocated: Gauge::default(),
-        }
+            policy: Policy::default(),
+            settings: Settings::default(),
+            books: Books::default(),
+            was_short: false,
+        };
+        pools.set_settings(settings);
+        pools
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn settings_in_force(&self) -> String {
+        let mut settings = self.settings.clone();
+        settings.backend = Some(self.backing.kind.backend());
+        settings.to_string()
+    }
+
+    pub fn set_settings(&mut self, settings: Settings) {
+        self.policy.follow(&settings, self.backing.device.total_bytes, self.backing.kind.backend());
+        self.backing.history.set(settings.history, settings.backtraces);
+        self.settings = settings;
+    }
+
+    pub fn backing_mut(&mut self) -> &mut Backing {
+        &mut self.backing
     }
 
     /// The fast path: no driver call, and `None` if it finds nothing.
     #[inline]
     pub fn allocate_cached(&mut self, request: Request) -> Option<Grant> {
-        self.allocate_from(request.pool(), request)
+        self.allocate_from(request.pool(), self.rounded(request))
     }
 
-    /// `bytes` is what was asked for.
     #[inline]
-    pub fn free(&mut self, id: IntervalId, bytes: usize) {
+    pub fn free(&mut self, id: IntervalId) {
         match self.blocks.map().value(id) {
-            Label { pool, state: State::Live(stream) }
+            Label { pool, state: State::Live(stream), .. }
                 if !(pool.is_private()
                     || self.streams.is_capture_open
                     || self.account(stream).is_thread_bound) =>
             {
-                self.count_free(id, bytes);
+                self.count_free(id, stream);
+                self.count_completion(id, |pools| pools.streams.handle(stream));
                 let cached = self.newly_cached(stream);
                 self.blocks.set_state(id, cached);
                 self.leave_stream(stream);
             }
-            _ => self.free_after(id, bytes, Vec::new()),
+            _ => self.free_after(id, Vec::new()),
         }
     }
 
-    pub fn stats(&self) -> Stats {
-        let tally = &self.backing.tally;
-        Stats {
-            requested: self.requested,
-            allocated: self.allocated,
-            physical: tally.physical,
-            graph_pools: self.graphs.held,
-            workspaces: self.workspaces.bytes,
-            chunks: tally.chunks,
-        }
+    pub fn physical(&self) -> usize {
+        self.backing.stats.reserved_bytes.all.current
+    }
+
+    #[inline]
+    fn live_bytes(&self) -> usize {
+        self.backing.stats.allocated_bytes.all.current
+    }
+
+    #[inline]
+    fn rounded(&self, request: Request) -> Request {
+        Request { len: self.settings.divisions.round(request.bytes), ..request }
     }
 
     #[inline(always)]
@@ -151,37 +189,38 @@ impl Pools {
         let Request { align, stream, .. } = request;
         let best = self.blocks.best_fit(pool, stream, request.len())?;
         let (id, span) = match best.span().first_aligned(request.len(), align) {
-            Some(span) => (best.id, span),
-            None => self.fit_with_padding(pool, request)?,
+            Some(span) if !self.policy.is_oversize(pool, best.len) => (best.id, span),
+            _ => self.fit_unusually(pool, request, best)?,
         };
         let id = self.blocks.take(id, span, State::Live(stream));
         Some(self.grant(id, request))
     }
 
-    /// For a request whose alignment the best fit can't meet.
+    /// For a request whose alignment the best fit can't meet, or whose best fit must not be split.
     #[cold]
-    fn fit_with_padding(&self, pool: Pool, request: Request) -> Option<(IntervalId, Span)> {
-        let fit = self.blocks.best_fit(pool, request.stream, request.padded_len())?;
-        Some((fit.id, fit.span().first_aligned(request.len(), request.align)?))
+    fn fit_unusually(
+        &self,
+        pool: Pool,
+        request: Request,
+        best: Entry,
+    ) -> Option<(IntervalId, Span)> {
+        let place =
+            |fit: Entry| Some((fit, fit.span().first_aligned(request.len(), request.align)?));
+        let padded = || place(self.blocks.best_fit(pool, request.stream, request.padded_len())?);
+        let (fit, span) = place(best).or_else(padded)?;
+        if !self.policy.is_oversize(pool, fit.len) {
+            return Some((fit.id, span));
+        }
+        let whole = Span { end: fit.span().end, ..span };
+        self.policy.may_take_whole(request.padded_len(), fit.len).then_some((fit.id, whole))
     }
 
     /// Counts an interval that has just become live.
-    #[inline]
+    #[inline(always)]
     fn grant(&mut self, id: IntervalId, request: Request) -> Grant {
-        self.requested.add(request.bytes);
-        self.allocated.add(request.len());
-        self.policy.note_live(self.allocated.current);
+        self.count_allocation(id, request.bytes, request.stream);
+        self.policy.note_live(self.live_bytes());
         self.streams.add_user(request.stream);
         Grant { id, address: self.blocks.map().span(id).start }
-    }
-
-    #[inline]
-    fn count_free(&mut self, id: IntervalId, bytes: usize) {
-        self.requested.sub(bytes);
-        self.allocated.sub(self.blocks.map().span(id).len());
-    }
-
-    fn physical(&self) -> usize {
-        self.backing.tally.physical.current
     }
 }

@@ -5,7 +5,9 @@
 //! driver charges by the chunk, so time goes with its inverse.
 
 use super::blocks::{Pool, SMALL_REQUEST};
-use crate::config::{Config, Slack};
+use crate::backend::Backend;
+use crate::settings::{Settings, Slack, UNSPLIT_WASTE};
+use crate::stats::SizeClass;
 use crate::units::MIB;
 
 /// A new chunk is at most the peak of live bytes over this, within the next three bounds.
@@ -25,8 +27,12 @@ const FIXED_SLACK: usize = 48 * MIB;
 /// not there for the ones that turn out to repeat.
 const RENT_PER_BYTE: usize = 4;
 
+#[derive(Default)]
 pub(super) struct Policy {
     pub limit: Option<usize>,
+    /// Above this many physical bytes, idle memory is given back.
+    pub collect_above: Option<usize>,
+    max_split: Option<usize>,
     slack: Slack,
     chunk_size: Option<usize>,
     history: History,
@@ -41,9 +47,25 @@ struct History {
 }
 
 impl Policy {
-    pub fn new(config: &Config) -> Self {
-        let &Config { limit, slack, chunk_size, .. } = config;
-        Self { limit, slack, chunk_size, history: History::default() }
+    pub fn follow(&mut self, settings: &Settings, device_bytes: usize, backend: Backend) {
+        (self.slack, self.chunk_size) = (settings.slack, settings.chunk_size);
+        self.limit = settings.limit(device_bytes);
+        let capacity = device_bytes.min(self.limit.unwrap_or(usize::MAX)) as f64;
+        self.collect_above = settings.collection_threshold.map(|share| (capacity * share) as usize);
+        self.max_split = settings.max_split_bytes().filter(|_| backend == Backend::Fallback);
+    }
+
+    /// Whether a free block of this size is never split. Splitting keeps a segment from being given
+    /// back, which a private pool's is not anyway.
+    #[inline]
+    pub fn is_oversize(&self, pool: Pool, len: usize) -> bool {
+        self.max_split.is_some_and(|most| len >= most && !pool.is_private())
+    }
+
+    /// Whether a request may have all of an oversize block: its own segment would be one too.
+    pub fn may_take_whole(&self, len: usize, block_len: usize) -> bool {
+        self.max_split.is_some_and(|most| segment_len(len) >= most)
+            && block_len < len + UNSPLIT_WASTE
     }
 
     #[inline]
@@ -68,12 +90,15 @@ impl Policy {
     /// The physical bytes up to which creating a chunk is better than moving one.
     pub fn budget(&self, live: usize) -> usize {
         let peak = self.history.peak_live.max(live);
-        let most = match self.slack {
-            Slack::Unlimited => return usize::MAX,
-            Slack::Fraction(0.0) => 0,
-            Slack::Fraction(share) => (peak as f64 * share) as usize + FIXED_SLACK,
+        let earned = |most: usize| {
+            self.history.peak_held.max(peak + most.min(self.history.moved_bytes / RENT_PER_BYTE))
         };
-        self.history.peak_held.max(peak + most.min(self.history.moved_bytes / RENT_PER_BYTE))
+        let budget = match self.slack {
+            Slack::Unlimited => usize::MAX,
+            Slack::Fraction(0.0) => earned(0),
+            Slack::Fraction(share) => earned((peak as f64 * share) as usize + FIXED_SLACK),
+        };
+        budget.min(self.collect_above.unwrap_or(usize::MAX))
     }
 
     /// The size of new chunks for a request of `len` bytes, before rounding up to granules.
@@ -96,7 +121,7 @@ impl Policy {
 /// By what factor a chunk that moves into a pool may differ from a new one. Smaller chunks make
 /// every later move dearer, and larger ones are easily pinned, most of all by small blocks.
 pub(super) fn size_tolerance(pool: Pool) -> usize {
-    if pool.is_small() { 1 } else { 4 }
+    if pool.class() == SizeClass::Small { 1 } else { 4 }
 }
 
 /// The size of a new reservation for `len` bytes. Every private pool has its own, so a program

@@ -1,17 +1,18 @@
 //! The order in which dearer and dearer means are tried for a request.
 
-use super::blocks::State;
 use super::grow::Effort;
 use super::site::Site;
 use super::{Grant, Pools, Progress, Request};
+use crate::backend::Backend;
 use crate::error::{DriverError, Error, OutOfMemory, Result, code};
+use crate::snapshot::Action;
 use crate::streams::StreamId;
 
 impl Pools {
     /// Serves a request that the fast path could not.
     pub fn allocate_slowly(&mut self, request: Request) -> Result<Progress> {
-        let Request { bytes, stream, .. } = request;
-        if self.allocated.current + request.len() > self.capacity() {
+        let request @ Request { bytes, stream, .. } = self.rounded(request);
+        if self.live_bytes() + request.len() > self.capacity() {
             return Err(self.out_of_memory(bytes, stream));
         }
 
@@ -19,11 +20,17 @@ impl Pools {
         if let Some(grant) = self.allocate_in_place(request) {
             return Ok(Progress::Done(grant));
         }
+        // A fallback segment can't be made of idle ones, so there they go first.
+        if self.backing.kind.backend() == Backend::Fallback {
+            self.collect_garbage(stream, request.len());
+        }
         if let Some(grant) = unless_short(self.grow(request, Effort::Usual))? {
             self.policy.note_live(self.in_use());
+            self.collect_garbage(stream, 0);
             return Ok(Progress::Done(grant));
         }
 
+        self.was_short = true;
         self.collect(stream)?;
         if let Some(fence) = self.next_fence(stream)? {
             return Ok(Progress::Blocked(fence));
@@ -40,6 +47,11 @@ impl Pools {
         grant.map(Progress::Done).ok_or_else(|| self.out_of_memory(bytes, stream))
     }
 
+    /// Whether a request has been short of memory since the last call.
+    pub fn take_shortage(&mut self) -> bool {
+        std::mem::take(&mut self.was_short)
+    }
+
     /// The fast path, and then the slow one.
     pub(super) fn allocate_somehow(&mut self, request: Request) -> Result<Progress> {
         let cached = self.allocate_cached(request).map(Progress::Done);
@@ -54,17 +66,21 @@ impl Pools {
             // Neighbours that differ in their fences have not merged, and may serve together.
             .or_else(|| {
                 let site = Site::find(&self.blocks, request).filter(|site| site.missing == 0)?;
-                Some(self.occupy(site, request))
+                let segment_len = self.blocks.chain_of(site.near).span.len();
+                let may_split = !self.policy.is_oversize(request.pool(), segment_len);
+                may_split.then(|| self.occupy(site, request))
             })
     }
 
-    pub fn out_of_memory(&self, requested: usize, stream: StreamId) -> Error {
+    /// The error for a request, which goes into the history too.
+    pub fn out_of_memory(&mut self, requested: usize, stream: StreamId) -> Error {
         let others = self.streams.ids().filter(|&other| other != stream);
         let cached_by_others: usize = others.map(|other| self.cached_bytes(other)).sum();
-        let map = self.blocks.map();
-        let tied_up = self.ties.keys().filter(|&&id| map.value(id).state == State::Pending);
-        let pending = cached_by_others + tied_up.map(|&id| map.span(id).len()).sum::<usize>();
-        let (live, held, in_graphs) = (self.allocated.current, self.physical(), self.graphs.free());
+        let pending = cached_by_others + self.backing.stats.pending_bytes.current;
+        let (live, held, in_graphs) = (self.live_bytes(), self.physical(), self.free_in_graphs());
+        let device_free = self.backing.device.free_bytes().ok();
+        let action = Action::OutOfMemory { device_free };
+        self.backing.history.note(action, 0, requested, self.streams.handle(stream));
         Error::OutOfMemory(OutOfMemory {
             device: self.backing.device.ordinal,
             requested,
@@ -74,13 +90,13 @@ impl Pools {
             in_graphs,
             held,
             limit: self.policy.limit,
-            device_free: self.backing.device.free_bytes().ok(),
+            device_free,
         })
     }
 
     /// What no move could put to another use: live blocks, and the rest of the private pools.
     pub(super) fn in_use(&self) -> usize {
-        self.allocated.current + self.graphs.free()
+        self.live_bytes() + self.free_in_graphs()
     }
 
     /// The most that could ever be held.

@@ -7,7 +7,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::Pools;
-use super::blocks::{Label, State};
+use super::blocks::State;
 use super::fences::Cargo;
 use crate::driver::Event;
 use crate::interval_map::IntervalId;
@@ -17,6 +17,8 @@ use crate::streams::StreamId;
 pub(super) struct Ties {
     pub streams: SmallVec<[StreamId; 2]>,
     pub holds: usize,
+    /// Once the block is pending, the handle of its stream, which may be closed by now.
+    pub home: u64,
 }
 
 impl Ties {
@@ -37,11 +39,11 @@ impl Pools {
 
     /// The free that may need fences. `events` are behind uses on streams that we don't know.
     #[cold]
-    pub fn free_after(&mut self, id: IntervalId, bytes: usize, events: Vec<Event>) {
+    pub fn free_after(&mut self, id: IntervalId, events: Vec<Event>) {
         let Some(owner) = self.owner_of(id) else {
             return debug_assert!(false, "a block can be freed only once");
         };
-        self.count_free(id, bytes);
+        self.count_free(id, owner);
         let is_reusable_in_capture = self.free_in_capture(id, owner);
         let is_private = self.blocks.map().value(id).pool.is_private();
         if self.ties.contains_key(&id)
@@ -49,13 +51,15 @@ impl Pools {
             || is_private && !is_reusable_in_capture
         {
             self.make_pending(id, owner, events);
-        } else if is_private {
-            self.graphs.taken -= self.blocks.map().span(id).len();
-            self.blocks.set_state(id, State::Cached(owner, 0));
         } else {
-            let cached = self.newly_cached(owner);
-            self.blocks.set_state(id, cached);
-            self.streams.mark(owner);
+            self.count_completion(id, |pools| pools.streams.handle(owner));
+            if is_private {
+                self.blocks.set_state(id, State::Cached(owner, 0));
+            } else {
+                let cached = self.newly_cached(owner);
+                self.blocks.set_state(id, cached);
+                self.streams.mark(owner);
+            }
         }
         self.leave_stream(owner);
     }
@@ -68,7 +72,9 @@ impl Pools {
         }
         users.push(owner);
         self.tie(id).holds += users.len() + events.len();
+        self.tie(id).home = self.streams.handle(owner);
         self.blocks.set_state(id, State::Pending);
+        self.backing.stats.pending_bytes.add(self.blocks.map().span(id).len());
 
         // Each new fence pays for a look at older ones, which keeps the events few. What the driver
         // won't say now, the slow path asks again.
@@ -105,15 +111,14 @@ impl Pools {
         if !ties.is_empty() {
             return;
         }
+        let home = ties.home;
         self.ties.remove(&id);
-        let Label { pool, state } = self.blocks.map().value(id);
-        if let State::Tied(owner) = state {
+        if let State::Tied(owner) = self.blocks.map().value(id).state {
             self.blocks.set_state(id, State::Live(owner));
             return;
         }
-        if pool.is_private() {
-            self.graphs.taken -= self.blocks.map().span(id).len();
-        }
+        self.backing.stats.pending_bytes.sub(self.blocks.map().span(id).len());
+        self.count_completion(id, |_| home);
         self.blocks.set_state(id, State::Idle);
     }
 

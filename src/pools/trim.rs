@@ -5,6 +5,7 @@ use super::blocks::{Edit, Pool, State};
 use crate::backing::Kind;
 use crate::driver::Outcome;
 use crate::size_index::Entry;
+use crate::streams::StreamId;
 use crate::units::Span;
 
 impl Pools {
@@ -19,13 +20,22 @@ impl Pools {
         Ok(before - self.physical())
     }
 
+    /// Releases what is idle while more is held than the threshold allows, with `coming` bytes more.
+    /// It never waits, and what the driver refuses stays in the backlog.
+    pub(super) fn collect_garbage(&mut self, own: StreamId, coming: usize) {
+        let target = self.policy.collect_above.map(|most| most.saturating_sub(coming));
+        if let Some(target) = target.filter(|&target| self.physical() > target) {
+            let _ = self.collect_and_fence(own).and_then(|()| self.release_idle(target));
+        }
+    }
+
     /// Releases idle units down to `target`, and then the reservations that are empty.
     pub(super) fn release_idle(&mut self, target: usize) -> Outcome {
         self.backing.flush()?;
         let mut excess = self.physical().saturating_sub(target);
         let least = match self.backing.kind {
             Kind::Vmm { granule } => granule,
-            Kind::Fallback(_) => 0,
+            Kind::Fallback { .. } => 0,
         };
         let idle = Pool::GENERAL.map(|pool| self.blocks.idle(pool).at_least(least));
         let mut idle: Vec<Entry> = idle.into_iter().flatten().collect();

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use super::{Grant, Pools, Progress, Request};
 use crate::error::Result;
 use crate::interval_map::IntervalId;
-use crate::stats::Gauge;
 use crate::streams::StreamId;
 
 /// A `cublasHandle_t`, and a stream.
@@ -13,9 +12,7 @@ type Key = (usize, StreamId);
 
 #[derive(Default)]
 pub(super) struct Workspaces {
-    pub bytes: Gauge,
-    /// Each with the bytes that were asked for.
-    blocks: BTreeMap<Key, (Grant, usize)>,
+    blocks: BTreeMap<Key, Grant>,
 }
 
 impl Workspaces {
@@ -24,7 +21,7 @@ impl Workspaces {
     }
 
     pub fn blocks(&self) -> Vec<(StreamId, IntervalId)> {
-        self.blocks.iter().map(|(&(_, stream), (grant, _))| (stream, grant.id)).collect()
+        self.blocks.iter().map(|(&(_, stream), grant)| (stream, grant.id)).collect()
     }
 }
 
@@ -33,13 +30,13 @@ impl Pools {
     /// a capture it comes from the general pools.
     pub fn workspace(&mut self, handle: usize, request: Request) -> Result<Progress> {
         let stream = request.stream;
-        if let Some(&(grant, _)) = self.workspaces.blocks.get(&(handle, stream)) {
+        if let Some(&grant) = self.workspaces.blocks.get(&(handle, stream)) {
             return Ok(Progress::Done(grant));
         }
         let progress = self.allocate_somehow(request)?;
         if let Progress::Done(grant) = progress {
-            self.workspaces.blocks.insert((handle, stream), (grant, request.bytes));
-            self.workspaces.bytes.add(request.bytes);
+            self.workspaces.blocks.insert((handle, stream), grant);
+            self.backing.stats.workspace_bytes.add(request.bytes);
             // A workspace must not keep a dead stream. The caller's handle is still a user.
             self.account_mut(stream).needs += 1;
             self.streams.remove_user(stream);
@@ -49,15 +46,15 @@ impl Pools {
 
     /// Frees the workspaces of the chosen handles and streams, and says how many bytes that was.
     pub fn release_workspaces(&mut self, is_chosen: impl Fn(usize, StreamId) -> bool) -> usize {
-        let before = self.workspaces.bytes.current;
+        let before = self.backing.stats.workspace_bytes.current;
         for key @ (_, stream) in self.workspaces.of(is_chosen) {
             // A free may close its stream, which frees that stream's other workspaces.
-            let Some((grant, bytes)) = self.workspaces.blocks.remove(&key) else { continue };
-            self.workspaces.bytes.sub(bytes);
+            let Some(grant) = self.workspaces.blocks.remove(&key) else { continue };
+            self.backing.stats.workspace_bytes.sub(self.books.requested(grant.id));
             self.account_mut(stream).needs -= 1;
             self.streams.add_user(stream);
-            self.free(grant.id, bytes);
+            self.free(grant.id);
         }
-        before - self.workspaces.bytes.current
+        before - self.backing.stats.workspace_bytes.current
     }
 }

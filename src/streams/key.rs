@@ -24,6 +24,11 @@ impl StreamKey {
         }
     }
 
+    /// The handle, as PyTorch would show it.
+    pub fn handle(self) -> u64 {
+        if self == Self::LEGACY { 0 } else { self.raw.0 as u64 }
+    }
+
     pub fn is_thread_bound(self) -> bool {
         self.thread.is_some()
     }

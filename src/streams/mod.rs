@@ -93,6 +93,10 @@ impl<T> Streams<T> {
         self.slot(id).key
     }
 
+    pub fn handle(&self, id: StreamId) -> u64 {
+        self.key(id).map_or(0, StreamKey::handle)
+    }
+
     #[inline]
     pub fn add_user(&mut self, id: StreamId) {
         self.slot_mut(id).users += 1;

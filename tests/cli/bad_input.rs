@@ -14,7 +14,7 @@ fn a_file_that_is_no_snapshot_is_named_for_what_it_is() {
     let cases: [(&[u8], &str); 14] = [
         (b"", "is empty"),
         (b"hello", "not a pickle"),
-        (b"\xef\xbb\xbf {\"segments\": []}", "JSON"),
+        (b"\xef\xbb\xbf {\"segments\": []}", "without history"),
         (b"PK\x03\x04", "zip archive"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
         (&good[..good.len() / 2], "cut short"),

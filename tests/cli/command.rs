@@ -28,14 +28,18 @@ impl Outcome {
 }
 
 /// Any GPU is hidden, so that the results are the same on every machine.
+pub fn cuvmm() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_cuvmm"));
+    command.env("CUDA_VISIBLE_DEVICES", "").env_remove("CUVMM_CONF");
+    command
+}
+
 pub fn replay(path: &Path, flags: &str) -> Outcome {
-    let output = Command::new(env!("CARGO_BIN_EXE_cuvmm"))
-        .env("CUDA_VISIBLE_DEVICES", "")
-        .arg("replay")
-        .arg(path)
-        .args(flags.split_whitespace())
-        .output()
-        .unwrap();
+    run(cuvmm().arg("replay").arg(path).args(flags.split_whitespace()))
+}
+
+pub fn run(command: &mut Command) -> Outcome {
+    let output = command.output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Outcome {
         status: output.status.code(),

@@ -2,6 +2,9 @@
 
 mod bad_input;
 mod command;
+mod formats;
+mod outputs;
 mod pickle;
 mod replay;
+mod settings;
 mod targets;

@@ -7,18 +7,20 @@ use crate::pickle::*;
 
 #[test]
 fn a_history_that_starts_mid_run_is_completed_from_the_final_state() {
+    let report = replay_bytes(&pickle(&mid_run()), "--json").json();
     assert_eq!(
-        replay_bytes(&pickle(&mid_run()), "--json").json(),
+        report,
         json!({
             "driver": "sim",
             "backend": "vmm",
+            "settings": report["settings"].as_str().unwrap(),
             "allocations": 4,
             "operations": 6,
             "peak_requested_bytes": 280 * MIB,
             "peak_allocated_bytes": 280 * MIB,
             "peak_physical_bytes": 280 * MIB,
             "recorded_peak_reserved_bytes": 384 * MIB,
-            "chunks": { "created": 35, "mapped": 35, "unmapped": 0, "released": 0 },
+            "chunks": { "created": 35, "mapped": 35, "moved": 0, "unmapped": 0, "released": 0 },
             "settled_after": 3,
             "warm_ns_per_op": null,
         })
@@ -71,7 +73,7 @@ fn flags_choose_the_history_the_driver_and_the_passes() {
     assert_eq!([&legacy["driver"], &legacy["backend"]], ["sim-legacy", "fallback"]);
     assert_eq!(
         legacy["chunks"],
-        json!({ "created": 3, "mapped": 0, "unmapped": 0, "released": 0 })
+        json!({ "created": 3, "mapped": 0, "moved": 0, "unmapped": 0, "released": 0 })
     );
     assert!(replay_bytes(&file, "--driver sim-legacy").stdout.contains("older than 10.2"));
 

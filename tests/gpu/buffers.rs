@@ -104,7 +104,7 @@ fn odd_sizes_and_alignments_work_or_are_refused() {
     for empty in [memory.alloc_zeros::<u32>(0), memory.clone_htod::<u32>(&[])] {
         assert_eq!(queue.clone_dtoh(&empty.unwrap()).unwrap(), [0u32; 0]);
     }
-    assert_eq!(memory.allocator().stats().physical.peak, 0);
+    assert_eq!(memory.allocator().stats().reserved_bytes.all.peak, 0);
     assert!(matches!(memory.alloc_zeros::<u64>(usize::MAX / 4), Err(Error::OutOfMemory(_))));
     let byte = memory.alloc_zeros::<u8>(1).unwrap();
     assert!(matches!(byte.slice(..2), Err(Error::OutOfRange { end: 2, len: 1, .. })));
@@ -147,7 +147,7 @@ fn a_copy_on_another_stream_is_recorded_by_itself() {
         assert_eq!(drop_under_a_copy(&card, &memory, card.queue()), is_tracking);
     }
     allocator.trim().unwrap();
-    assert_eq!(allocator.stats().physical.current, 0);
+    assert_eq!(allocator.stats().reserved_bytes.all.current, 0);
 }
 
 #[test]

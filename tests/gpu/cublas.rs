@@ -93,7 +93,7 @@ fn hundred_captures(backend: Backend, has_cache: bool, keeps_graphs: bool) -> Gr
         nodes = nodes.max(allocation_nodes(&graph));
         kept.extend(keeps_graphs.then_some(graph));
         free.push(card.free_bytes());
-        held.push(memory.allocator().stats().physical.peak);
+        held.push(memory.allocator().stats().reserved_bytes.all.peak);
     }
     let [device, allocator] = [free[0] - free.iter().min().unwrap(), held[99] - held[0]];
     let [first, rest, ours] = [before - free[0], device, allocator].map(|bytes| bytes / MIB);
@@ -131,13 +131,13 @@ fn a_workspace_follows_the_stream_and_outlives_its_graphs(backend: Backend) {
     let [first, second] = [0; 2].map(|_| allocator.on(&card.queue()).unwrap());
     let product = Product::new(&first);
     let mut blas = Blas::new(CudaBlas::new(card.queue()).unwrap(), &first).unwrap();
-    let bytes = allocator.stats().workspaces.current;
+    let bytes = allocator.stats().workspace_bytes.current;
     for memory in [&second, &first, &second] {
         blas.set_stream(memory).unwrap();
         product.assert_in(&product.queue(&blas, memory).unwrap(), memory);
         assert_eq!(allocation_nodes(&product.capture_and_replay(&blas, memory, None)), 0);
     }
-    assert!(bytes >= 4 * MIB && allocator.stats().workspaces.peak == 2 * bytes);
+    assert!(bytes >= 4 * MIB && allocator.stats().workspace_bytes.peak == 2 * bytes);
 
     let workspace = allocator.cublas_workspace(*blas.handle(), second.stream()).unwrap();
     let (graph, output) = second.capture(|| product.queue(&blas, &second)).unwrap();
@@ -152,7 +152,7 @@ fn a_workspace_follows_the_stream_and_outlives_its_graphs(backend: Backend) {
 
     drop((graph, output, product));
     allocator.trim().unwrap();
-    assert_eq!((card.wrong_words(), allocator.stats().physical.current), (0, 0));
+    assert_eq!((card.wrong_words(), allocator.stats().reserved_bytes.all.current), (0, 0));
 }
 
 #[test]

@@ -88,7 +88,7 @@ fn a_graphs_memory_is_nobody_elses(backend: Backend) {
     allocator.trim().unwrap();
     lane.check_and_free(output);
     allocator.trim().unwrap();
-    assert_eq!((card.wrong_words(), allocator.stats().physical.current), (0, 0));
+    assert_eq!((card.wrong_words(), allocator.stats().reserved_bytes.all.current), (0, 0));
 }
 
 fn a_capture_that_goes_wrong_gives_its_memory_back(backend: Backend) {
@@ -118,7 +118,7 @@ fn a_capture_that_goes_wrong_gives_its_memory_back(backend: Backend) {
         let ending =
             panic::catch_unwind(AssertUnwindSafe(|| allocator.capture(&lane.stream, work)));
         assert_eq!(ending.ok().map(|result| result.is_err()), (index != 1).then_some(true));
-        assert_eq!(allocator.stats().graph_pools.current, 0, "{index}");
+        assert_eq!(allocator.stats().graph_pool_bytes.current, 0, "{index}");
         lane.cycle(GIB);
         fork.cycle(GIB);
         allocator.trim().unwrap();
@@ -145,14 +145,14 @@ fn graphs_share_a_pool_until_the_last_has_run(backend: Backend) {
     }
 
     graphs.truncate(1);
-    assert_eq!((card.wrong_words(), allocator.stats().graph_pools.peak), (0, 32 * MIB));
+    assert_eq!((card.wrong_words(), allocator.stats().graph_pool_bytes.peak), (0, 32 * MIB));
     allocator.trim().unwrap();
     lane.stall(300);
     launch(&graphs[0]);
     drop(graphs);
     assert_ne!(other.cycle(32 * MIB), address);
     allocator.trim().unwrap();
-    assert_eq!((card.wrong_words(), allocator.stats().physical.current), (0, 0));
+    assert_eq!((card.wrong_words(), allocator.stats().reserved_bytes.all.current), (0, 0));
 }
 
 fn forked_streams_allocate_in_the_capture(backend: Backend) {
@@ -173,13 +173,13 @@ fn forked_streams_allocate_in_the_capture(backend: Backend) {
         Ok(output)
     };
     let (graph, output) = allocator.capture(&lane.stream, work).unwrap();
-    assert_eq!(allocator.stats().graph_pools.current, 3 * 64 * MIB + 2 * MIB);
+    assert_eq!(allocator.stats().graph_pool_bytes.current, 3 * 64 * MIB + 2 * MIB);
     launch(&graph);
     lane.check(&output);
     allocator.free(output.block).unwrap();
     drop(graph);
     allocator.trim().unwrap();
-    assert_eq!((card.wrong_words(), allocator.stats().physical.current), (0, 0));
+    assert_eq!((card.wrong_words(), allocator.stats().reserved_bytes.all.current), (0, 0));
 }
 
 fn a_graph_keeps_the_buffers_that_it_used(backend: Backend) {

@@ -25,5 +25,6 @@ mod card;
 #[cfg(feature = "cublas")]
 mod cublas;
 mod graphs;
+mod inspection;
 mod memory;
 mod streams;

@@ -64,7 +64,7 @@ fn patterns_survive_on_many_threads_under_a_limit(backend: Backend) {
     let stats = allocator.stats();
     println!("{stats:?}");
     assert_eq!(card.wrong_words(), 0);
-    assert!(stats.physical.peak <= GIB);
+    assert!(stats.reserved_bytes.all.peak <= GIB);
 }
 
 fn memory_passes_to_another_stream_only_after_its_work(backend: Backend) {
@@ -82,7 +82,7 @@ fn memory_passes_to_another_stream_only_after_its_work(backend: Backend) {
     a.queue.synchronize().unwrap();
     assert_eq!(b.cycle(2 * GIB), address);
     b.check_and_free(second);
-    assert_eq!((card.wrong_words(), allocator.stats().physical.peak), (0, 4 * GIB));
+    assert_eq!((card.wrong_words(), allocator.stats().reserved_bytes.all.peak), (0, 4 * GIB));
 }
 
 fn the_drivers_free_memory_returns_after_trim_and_drop(backend: Backend) {

@@ -72,7 +72,7 @@ fn a_stalled_user_costs_neither_data_nor_the_limit(backend: Backend) {
         assert!(at_start - card.free_bytes() <= GIB + 4 * MIB);
     }
     assert_eq!(card.wrong_words(), 0);
-    assert!((GIB / 2..=GIB).contains(&allocator.stats().physical.peak));
+    assert!((GIB / 2..=GIB).contains(&allocator.stats().reserved_bytes.all.peak));
 }
 
 fn threads_that_come_and_go_leave_nothing_behind(backend: Backend) {
@@ -96,7 +96,7 @@ fn threads_that_come_and_go_leave_nothing_behind(backend: Backend) {
         card.context.synchronize().unwrap();
         free_bytes.push(card.free_bytes());
     }
-    assert_eq!(allocator.stats().physical.peak, 66 * MIB);
+    assert_eq!(allocator.stats().reserved_bytes.all.peak, 66 * MIB);
     assert_eq!(free_bytes[199], free_bytes[9]);
     assert!(queues.iter().filter(|queue| queue.strong_count() > 0).count() <= 1);
     keeper.check_and_free(shared);
@@ -159,7 +159,7 @@ fn each_thread_has_its_own_per_thread_stream(backend: Backend) {
     assert_eq!(both[0].block.address(), address);
     both.into_iter().for_each(|filled| first.check_and_free(filled));
     allocator.trim().unwrap();
-    assert_eq!((card.wrong_words(), allocator.stats().physical.current), (0, 0));
+    assert_eq!((card.wrong_words(), allocator.stats().reserved_bytes.all.current), (0, 0));
 }
 
 fn a_trim_under_another_context_waits_for_the_work(backend: Backend) {

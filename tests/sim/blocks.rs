@@ -75,7 +75,7 @@ fn bytes_are_counted_as_requested_as_rounded_and_as_held() {
     let (first, _second) = (rig.take(1000, &lane), rig.take(1, &lane));
     rig.give(first, &lane);
     let stats = rig.without_driver_calls(|| rig.stats());
-    let gauges = [stats.requested, stats.allocated, stats.physical];
+    let gauges = [stats.requested_bytes.all, stats.allocated_bytes.all, stats.reserved_bytes.all];
     assert_eq!(
         gauges.map(|it| (it.current, it.peak)),
         [(1, 1001), (512, 1536), (2 * MIB, 2 * MIB)]
@@ -106,7 +106,10 @@ fn another_allocators_block_is_handed_back() {
     let _own = rig.take(512, &lane);
     let Err(Error::ForeignBlock(block)) = rig.free(other.take(512, &other_lane)) else { panic!() };
     other.give(block, &other_lane);
-    assert_eq!((rig.stats().allocated.current, other.stats().allocated.current), (512, 0));
+    assert_eq!(
+        (rig.stats().allocated_bytes.all.current, other.stats().allocated_bytes.all.current),
+        (512, 0)
+    );
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn what_the_driver_would_not_take_back_is_offered_again() {
         rig.cycle(GIB, &rig.lane());
         rig.sim.inject(Fault::new(call, UNKNOWN));
         assert!(matches!(rig.trim(), Err(Error::Driver(_))));
-        assert_eq!(rig.stats().physical.current, GIB);
+        assert_eq!(rig.stats().reserved_bytes.all.current, GIB);
         rig.sim.clear_faults();
         assert_eq!(rig.trim().unwrap(), GIB);
     }

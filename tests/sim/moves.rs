@@ -100,7 +100,7 @@ fn memory_levels_off_over_a_thousand_steps_of_changing_sizes() {
         blocks.into_iter().for_each(|block| rig.give(block, &lane));
         lane.queue.advance(random.usize(..60));
     }
-    let live = rig.stats().requested.peak;
+    let live = rig.stats().requested_bytes.all.peak;
     assert!(rig.peak() <= live + live / 100 + 96 * MIB, "{} for {live}", rig.peak());
 }
 

@@ -140,6 +140,9 @@ fn a_setting_that_cannot_work_is_refused_by_name() {
         [0, usize::MAX].map(|bytes| (Allocator::builder().chunk_size(bytes), "chunk_size"));
     for (settings, culprit) in slacks.into_iter().chain(chunks) {
         let error = refusal(&SimDriver::default(), settings);
-        assert!(matches!(error, Error::InvalidSetting { name, .. } if name == culprit), "{error}");
+        assert!(
+            matches!(error, Error::InvalidSetting { ref name, .. } if name == culprit),
+            "{error}"
+        );
     }
 }

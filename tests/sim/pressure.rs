@@ -60,7 +60,7 @@ fn a_small_block_takes_room_in_a_large_chunk_rather_than_fail() {
         let rig = Rig::with(Allocator::builder().backend(backend).limit(4 * MIB));
         let lane = rig.lane();
         let _blocks = [3 * MIB, MIB].map(|bytes| rig.take(bytes, &lane));
-        assert_eq!(rig.stats().allocated.current, 4 * MIB);
+        assert_eq!(rig.stats().allocated_bytes.all.current, 4 * MIB);
     }
 }
 

@@ -134,7 +134,7 @@ impl Rig {
     pub fn assert_sound(&self) {
         assert_eq!(self.audit(), Ok(()));
         assert_eq!(self.sim.violations(), [""; 0]);
-        assert_eq!(self.stats().physical.current, self.held());
+        assert_eq!(self.stats().reserved_bytes.all.current, self.held());
         assert_eq!(self.sim.current_context(), None);
     }
 }

@@ -224,7 +224,7 @@ fn threads_share_a_tight_limit_and_never_each_others_bytes() {
             }
         };
         thread::scope(|scope| (0..8).for_each(|seed| drop(scope.spawn(move || work(seed)))));
-        assert_eq!(rig.stats().allocated.current, 0);
+        assert_eq!(rig.stats().allocated_bytes.all.current, 0);
         assert!(rig.peak() <= 640 * MIB);
     }
 }

@@ -26,12 +26,15 @@ fn there_is_one_for_each_handle_and_stream() {
     let bytes = first[0].bytes;
     assert_eq!(rig.without_driver_calls(all), first);
     assert_eq!(
-        (rig.stats().workspaces.current, rig.stats().requested.current),
+        (rig.stats().workspace_bytes.current, rig.stats().requested_bytes.all.current),
         (3 * bytes, 3 * bytes)
     );
 
     assert_eq!([0; 2].map(|_| rig.release_cublas_workspaces(HANDLE)), [2 * bytes, 0]);
-    assert_eq!((multiply(&rig, second, &a), rig.stats().workspaces.current), (first[2], bytes));
+    assert_eq!(
+        (multiply(&rig, second, &a), rig.stats().workspace_bytes.current),
+        (first[2], bytes)
+    );
 }
 
 #[test]
@@ -44,7 +47,7 @@ fn a_hundred_captures_of_a_product_take_no_more_memory_than_one() {
             launch(graph);
             assert_eq!(*workspace, graphs[0].1);
         }
-        assert_eq!(rig.stats().workspaces.peak, graphs[0].1.bytes);
+        assert_eq!(rig.stats().workspace_bytes.peak, graphs[0].1.bytes);
         assert!(rig.peak() <= graphs[0].1.bytes.max(16 * MIB));
     }
 }
@@ -116,7 +119,7 @@ fn it_goes_with_its_stream_once_that_has_finished() {
     let address = multiply(&rig, HANDLE, &rig.lane()).address;
     for _ in 0..50 {
         assert_ne!(multiply(&rig, HANDLE, &rig.lane()).address, address);
-        assert_eq!(rig.stats().workspaces.current, 0);
+        assert_eq!(rig.stats().workspace_bytes.current, 0);
     }
     rig.trim().unwrap();
     assert_eq!((rig.held(), rig.sim.ledger().streams), (0, 0));

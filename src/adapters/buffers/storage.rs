@@ -249,9 +249,9 @@ impl Drop for Storage {
         let events = self.visits.take_events().map(|event| adopt(allocator.open_device(), event));
         let unfinished: Vec<_> = events.filter(|event| event.has_passed() != Ok(true)).collect();
         if !unfinished.is_empty() {
-            allocator.lock().free_after(self.block.id(), self.block.len(), unfinished);
+            allocator.lock().free_after(self.block.id(), unfinished);
         } else if !self.block.is_empty() {
-            allocator.lock().free(self.block.id(), self.block.len());
+            allocator.lock().free(self.block.id());
         }
     }
 }

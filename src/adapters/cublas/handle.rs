@@ -25,7 +25,7 @@ use crate::error::{Error, Result};
 /// let stream = CudaContext::new(0)?.new_stream()?;
 /// let memory = Allocator::new(0)?.on(&stream)?;
 /// let blas = Blas::new(CudaBlas::new(stream)?, &memory)?;
-/// assert!(memory.allocator().stats().workspaces.current > 0);
+/// assert!(memory.allocator().stats().workspace_bytes.current > 0);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Debug)]

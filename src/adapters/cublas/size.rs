@@ -26,7 +26,7 @@ pub(super) fn parse(text: &str) -> Result<Option<usize>> {
         sum.checked_add(kib.checked_mul(count)?.checked_mul(1024)?)
     });
     let problem = || format!("is {bare:?}, which is more bytes than 64 bits can count");
-    bytes.map(Some).ok_or_else(|| Error::InvalidSetting { name: VARIABLE, problem: problem() })
+    bytes.map(Some).ok_or_else(|| Error::setting(VARIABLE, problem()))
 }
 
 #[cfg(test)]

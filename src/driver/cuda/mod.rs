@@ -93,6 +93,14 @@ impl Driver for Cuda {
         unsafe { self.0.cuDeviceGetCount(&mut count) }.map(|()| count.max(0) as usize)
     }
 
+    #[cfg(feature = "cli")]
+    fn device_name(&self, device: usize) -> Outcome<String> {
+        let (device, mut name) = (self.device(device)?, [0u8; 256]);
+        // SAFETY: writes to a local, of at least the size given.
+        unsafe { self.0.cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device) }?;
+        Ok(String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or(&[])).into())
+    }
+
     fn has(&self, device: usize, attribute: Attribute) -> Outcome<bool> {
         use sys::CUdevice_attribute as Names;
         let name = match attribute {

@@ -122,6 +122,11 @@ impl Driver for SimDriver {
         self.call(Calls::DEVICE_INFO, "cuDeviceGetCount", |_| Ok(self.0.config.devices))
     }
 
+    #[cfg(feature = "cli")]
+    fn device_name(&self, _device: usize) -> Outcome<String> {
+        self.call(Calls::DEVICE_INFO, "cuDeviceGetName", |_| Ok("a simulated device".into()))
+    }
+
     fn has(&self, _device: usize, attribute: Attribute) -> Outcome<bool> {
         self.call(Calls::DEVICE_INFO, "cuDeviceGetAttribute", |_| match attribute {
             Attribute::Vmm => Ok(self.0.config.vmm_attribute),

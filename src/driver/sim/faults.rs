@@ -6,7 +6,7 @@ bitflags::bitflags! {
     pub struct Calls: u32 {
         /// `cuInit`.
         const INIT = 1;
-        /// `cuDriverGetVersion`, `cuDeviceGetCount` and `cuDeviceGetAttribute`.
+        /// Asking for the driver's version, the number of devices, or a device's name or attribute.
         const DEVICE_INFO = 1 << 1;
         /// Retaining, releasing, pushing and popping a context, and setting the thread's capture mode.
         const CONTEXT = 1 << 2;

@@ -1,6 +1,7 @@
 //! The simulated driver's reservations, chunks, mappings and segments, and the rules on them.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 
 use super::contents::Contents;
 use super::{Answer, Ledger, Refusal, SimConfig, require};
@@ -52,9 +53,14 @@ impl Memory {
             physical: self.physical,
             chunks: self.counts,
             reservations: self.reservations.len(),
+            address_bytes: self.reservations.iter().map(|span| span.len()).sum(),
             mappings: self.mappings.len() - self.segments,
             ..Ledger::default()
         }
+    }
+
+    pub fn mappings(&self) -> Vec<Range<u64>> {
+        self.mappings.iter().map(|(start, mapping)| start.0..mapping.end.0).collect()
     }
 
     pub fn free_bytes(&self, config: &SimConfig, device: usize) -> usize {

@@ -34,6 +34,7 @@ mod work;
 
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
@@ -83,10 +84,12 @@ struct State {
 pub struct Ledger {
     /// Bytes in chunks and `cuMemAlloc` segments.
     pub physical: Gauge,
-    /// Calls on chunks and segments that succeeded.
+    /// Calls on chunks and segments that succeeded. The driver can't tell a move.
     pub chunks: ChunkCounts,
     /// Address ranges reserved now.
     pub reservations: usize,
+    /// Their bytes.
+    pub address_bytes: usize,
     /// Mappings now. A chunk at two addresses has two.
     pub mappings: usize,
     /// Events now.
@@ -172,6 +175,11 @@ impl SimDriver {
             waits: state.waits,
             ..state.memory.ledger()
         }
+    }
+
+    /// The addresses of each mapping and each `cuMemAlloc` segment, lowest first.
+    pub fn mappings(&self) -> Vec<Range<u64>> {
+        self.state().memory.mappings()
     }
 
     /// Every broken rule so far, in words. Injected faults and lack of memory break none.

@@ -32,7 +32,7 @@ impl Model {
         let mut others = others.filter(|other| other.queue != origin.queue).cloned();
         let [fork, outside] = [0; 2].map(|_| others.next().unwrap());
         let shared = self.live.iter().filter(|live| live.origin == Origin::Shared);
-        let older = shared.map(|live| live.block.len()).collect();
+        let older = shared.map(|live| live.extent.size).collect();
         let mut open = Open { origin, fork, outside, own: Vec::new(), older };
 
         let (allocator, stream) = (self.rig.clone(), open.origin.stream.clone());
@@ -65,7 +65,7 @@ impl Model {
         match launched {
             Ok(graph) => graphs.push(Captured { graph, older: open.older, lane: open.origin }),
             Err(_) => open.own.into_iter().for_each(|address| {
-                let never_written = self.live.swap_remove(self.find(address));
+                let never_written = self.remove(self.find(address));
                 self.rig.free(never_written.block).unwrap();
             }),
         }
@@ -96,9 +96,9 @@ impl Model {
                     |it: &&Live| it.origin != Origin::Graph && it.lane.queue == open.origin.queue;
                 let candidates: Vec<_> = self.live.iter().filter(is_older).collect();
                 if !candidates.is_empty() {
-                    let block = &which.get(&candidates).block;
-                    open.older.push(block.len());
-                    self.free_inside(open, block.address());
+                    let extent = which.get(&candidates).extent;
+                    open.older.push(extent.size);
+                    self.free_inside(open, extent.address);
                 }
             }
             Inside::AllocateOutside(bytes) => {
@@ -110,7 +110,7 @@ impl Model {
 
     /// What a captured stream has cached can't be waited for, so any request may fail meanwhile.
     fn allocate_if_room(&mut self, lane: &Lane, bytes: usize, origin: Origin) -> Option<u64> {
-        match self.rig.allocate(bytes, &lane.stream) {
+        match self.request(bytes, 512, lane) {
             Ok(block) => Some(self.adopt(block, lane.clone(), origin)),
             Err(Error::OutOfMemory(_)) => None,
             Err(error) => {
@@ -122,7 +122,7 @@ impl Model {
 
     fn free_inside(&mut self, open: &mut Open, address: u64) {
         open.own.retain(|&own| own != address);
-        let Live { block, lane, value, .. } = self.live.swap_remove(self.find(address));
+        let Live { block, lane, value, .. } = self.remove(self.find(address));
         lane.queue.check(address, block.len(), value);
         self.rig.free(block).unwrap();
     }

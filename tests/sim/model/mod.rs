@@ -4,16 +4,19 @@
 //! them, and every block is written when it is allocated and read when it is freed.
 
 mod graphs;
+mod history;
+mod stats;
 mod steps;
 
-use cuvmm::sim::SimConfig;
-use cuvmm::{Allocator, Backend, Block, Error, OutOfMemory};
+use cuvmm::{Backend, Block, Error, OutOfMemory, Registration, Result};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use self::graphs::Captured;
+use self::stats::{Extent, Shadow};
 use self::steps::*;
 use crate::rig::*;
+use crate::watcher::Watcher;
 
 struct Live {
     block: Block,
@@ -21,6 +24,7 @@ struct Live {
     /// What was written to it. No other block ever held the same.
     value: u64,
     origin: Origin,
+    extent: Extent,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,8 +42,9 @@ struct Model {
     lanes: [Lane; LANES],
     machine: Machine,
     last_value: u64,
-    peak_requested: usize,
-    peak_allocated: usize,
+    shadow: Shadow,
+    watcher: Watcher,
+    registration: Registration,
     is_faulty: bool,
     was_faulty: bool,
     rig: Rig,
@@ -47,24 +52,19 @@ struct Model {
 
 impl Model {
     fn new(machine: Machine) -> Self {
-        let device = SimConfig::default()
-            .device_bytes(machine.device_bytes)
-            .granularity(machine.granule, machine.granule)
-            .max_reservation(machine.max_reservation);
-        let settings =
-            Allocator::builder().backend(machine.backend).limit(machine.limit).slack(machine.slack);
-        let rig = Rig::new(
-            device,
-            machine.chunk_size.into_iter().fold(settings, |it, n| it.chunk_size(n)),
-        );
+        let (rig, mut shadow) = (machine.rig(), Shadow::default());
+        // The driver has already seen the trial of one granule that chose the backend.
+        shadow.reset_totals(rig.sim.ledger());
+        let watcher = Watcher::new(&rig.sim);
         Self {
             live: Vec::new(),
             graphs: Vec::new(),
             lanes: [0; LANES].map(|_| rig.lane()),
             machine,
             last_value: 0,
-            peak_requested: 0,
-            peak_allocated: 0,
+            shadow,
+            registration: rig.observe(watcher.clone()),
+            watcher,
             is_faulty: false,
             was_faulty: false,
             rig,
@@ -97,7 +97,7 @@ impl Model {
             },
             Step::Share { block, lane } => {
                 let (which, user) = (block.index(self.live.len()), &self.lanes[lane]);
-                let Live { block, lane, value, origin } = &mut self.live[which];
+                let Live { block, lane, value, origin, .. } = &mut self.live[which];
                 if *origin != Origin::Graph {
                     *origin = Origin::Shared;
                     self.rig.record_stream(block, &user.stream).unwrap();
@@ -112,6 +112,19 @@ impl Model {
                 assert!(launched.is_ok() || self.is_faulty);
             }
             Step::DropGraph(which) => drop(self.graphs.swap_remove(which.index(self.graphs.len()))),
+            Step::ResetPeaks => {
+                self.rig.reset_peak_stats();
+                self.shadow.reset_peaks();
+            }
+            Step::ResetTotals => {
+                self.rig.reset_accumulated_stats();
+                self.shadow.reset_totals(self.rig.sim.ledger());
+            }
+            Step::SwapObserver => {
+                let leaver = std::mem::replace(&mut self.watcher, Watcher::new(&self.rig.sim));
+                self.registration = self.rig.observe(self.watcher.clone());
+                assert_eq!(leaver.picture(), []);
+            }
             Step::Inject(fault) => {
                 // Two faults at once could fail a clean-up and its second try.
                 self.rig.sim.clear_faults();
@@ -127,11 +140,13 @@ impl Model {
 
     fn allocate(&mut self, lane: Lane, bytes: usize, align: usize) -> bool {
         let waits = self.rig.sim.ledger().waits;
-        // A `cuMemFree` that failed is made again before growing, and it waits for the device.
-        let may_owe_a_free = self.was_faulty && self.machine.backend == Backend::Fallback;
-        let is_roomy =
-            self.rig.held() + 200 * MIB < self.capacity() && !self.is_faulty && !may_owe_a_free;
-        let block = match self.rig.allocate_aligned(bytes, align, &lane.stream) {
+        // A `cuMemFree`, of garbage or one that failed before, waits for the device.
+        let may_owe_a_free = (self.was_faulty || self.machine.collects_garbage)
+            && self.machine.backend == Backend::Fallback;
+        let is_roomy = self.rig.held() + 200 * MIB < self.machine.capacity()
+            && !self.is_faulty
+            && !may_owe_a_free;
+        let block = match self.request(bytes, align, &lane) {
             Ok(block) => block,
             Err(Error::OutOfMemory(_) | Error::Driver(_)) if self.is_faulty => return false,
             Err(Error::OutOfMemory(figures)) => {
@@ -146,17 +161,40 @@ impl Model {
         true
     }
 
+    fn request(&mut self, bytes: usize, align: usize, lane: &Lane) -> Result<Block> {
+        let waits = self.rig.sim.ledger().waits;
+        let outcome = self.rig.allocate_aligned(bytes, align, &lane.stream);
+        self.shadow.requests += 1;
+        self.shadow.requests_that_waited += u64::from(self.rig.sim.ledger().waits > waits);
+        self.shadow.ooms += u64::from(matches!(outcome, Err(Error::OutOfMemory(_))));
+        outcome
+    }
+
     /// Writes a new block, and gives its address.
     fn adopt(&mut self, block: Block, lane: Lane, origin: Origin) -> u64 {
         let address = block.address();
+        let segment =
+            self.rig.snapshot().segments.into_iter().rfind(|it| it.address <= address).unwrap();
+        let size = segment.blocks.iter().find(|it| it.address == address).unwrap().size;
+        let is_unsplit = self.machine.max_split_mib.is_some_and(|mib| segment.size >= mib * MIB);
+        let rounded = self.machine.rounded(block.len());
+        assert!(size == rounded || is_unsplit && size > rounded);
+        let extent = Extent { address, size, requested: block.len(), is_small: segment.is_small };
+        self.shadow.pending.retain(|completed| completed.address != address);
+        self.shadow.note_allocation(extent);
         self.last_value += 1;
         lane.queue.write(address, block.len(), self.last_value);
-        self.live.push(Live { block, lane, value: self.last_value, origin });
+        self.live.push(Live { block, lane, value: self.last_value, origin, extent });
         address
     }
 
+    fn remove(&mut self, which: usize) -> Live {
+        self.shadow.pending.push(self.live[which].extent);
+        self.live.swap_remove(which)
+    }
+
     fn free(&mut self, which: usize) -> (Lane, usize) {
-        let Live { block, lane, value, origin } = self.live.swap_remove(which);
+        let Live { block, lane, value, origin, .. } = self.remove(which);
         let bytes = block.len();
         lane.queue.check(block.address(), bytes, value);
         let before = self.rig.all_calls();
@@ -169,12 +207,16 @@ impl Model {
         let (live, held) = (self.allocated(), self.rig.held());
         assert_eq!((figures.requested, figures.live, figures.held), (bytes, live, held));
         assert_eq!(figures.live + figures.cached + figures.pending + figures.in_graphs, held);
-        if live + bytes.next_multiple_of(512) <= self.capacity() {
+        let bytes = self.machine.rounded(bytes);
+        if live + bytes <= self.machine.capacity() {
             let needed = match self.machine.backend {
                 Backend::Vmm => bytes.next_multiple_of(self.machine.granule),
                 _ => bytes + align + 1024,
             };
-            assert!(held <= self.most_pinned() && held + needed > self.capacity(), "{figures}");
+            assert!(
+                held <= self.most_pinned() && held + needed > self.machine.capacity(),
+                "{figures}"
+            );
         }
     }
 
@@ -185,44 +227,28 @@ impl Model {
             _ => 96 * MIB,
         };
         let older = self.graphs.iter().flat_map(|graph| &graph.older);
-        let pools = if self.graphs.is_empty() { 0 } else { self.rig.stats().graph_pools.current };
+        let pools =
+            if self.graphs.is_empty() { 0 } else { self.rig.stats().graph_pool_bytes.current };
         let kept: usize = older.map(|bytes| bytes + beside_each).sum();
         self.allocated() + self.live.len() * beside_each + kept + pools
     }
 
-    fn capacity(&self) -> usize {
-        self.machine.limit.min(self.machine.device_bytes)
-    }
-
     fn allocated(&self) -> usize {
-        self.live.iter().map(|live| live.block.len().next_multiple_of(512)).sum()
+        self.live.iter().map(|live| live.extent.size).sum()
     }
 
     fn check(&mut self) {
         self.rig.assert_sound();
-        let mut extents: Vec<_> =
-            self.live.iter().map(|it| (it.block.address(), it.block.len())).collect();
-        extents.sort_unstable();
-        assert!(extents.windows(2).all(|pair| pair[0].0 + pair[0].1 as u64 <= pair[1].0));
+        assert!(self.rig.peak() <= self.machine.capacity());
+        let snapshot = self.rig.snapshot();
+        self.check_stats(&snapshot);
+        history::check(&snapshot);
 
-        let (requested, allocated) = (extents.iter().map(|it| it.1).sum(), self.allocated());
-        self.peak_requested = self.peak_requested.max(requested);
-        self.peak_allocated = self.peak_allocated.max(allocated);
-        let stats = self.rig.stats();
-        assert_eq!(
-            (stats.requested.current, stats.requested.peak),
-            (requested, self.peak_requested)
-        );
-        assert_eq!(
-            (stats.allocated.current, stats.allocated.peak),
-            (allocated, self.peak_allocated)
-        );
-        assert!(self.rig.peak() <= self.capacity());
-        // The driver has also seen the trial of one granule that chose the backend.
-        let trial = u64::from(self.machine.backend == Backend::Vmm);
-        let [ours, theirs] = [stats.chunks, self.rig.sim.ledger().chunks]
-            .map(|it| [it.created, it.mapped, it.unmapped, it.released]);
-        assert_eq!(ours.map(|count| count + trial), theirs);
+        self.registration.check().unwrap();
+        let (picture, mappings) = (self.watcher.picture(), self.rig.sim.mappings());
+        // It has been told of the mappings that the driver then refused to take back.
+        let is_within = || picture.iter().all(|chunk| mappings.contains(chunk));
+        assert!(picture == mappings || self.was_faulty && is_within());
     }
 }
 

@@ -1,7 +1,7 @@
 //! The machines and the operations that the model is tried on.
 
-use cuvmm::sim::{Calls, Fault};
-use cuvmm::{Backend, Slack};
+use cuvmm::sim::{Calls, Fault, SimConfig};
+use cuvmm::{Allocator, Backend, Builder, Slack};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
@@ -38,6 +38,10 @@ pub enum Step {
     Capture(Script),
     Launch(Index),
     DropGraph(Index),
+    ResetPeaks,
+    ResetTotals,
+    /// One observer leaves, and another joins.
+    SwapObserver,
     Inject(Fault),
     Heal,
 }
@@ -78,6 +82,9 @@ pub struct Machine {
     pub limit: usize,
     pub slack: Slack,
     pub chunk_size: Option<usize>,
+    pub divisions: usize,
+    pub collects_garbage: bool,
+    pub max_split_mib: Option<usize>,
 }
 
 pub fn machines() -> impl Strategy<Value = Machine> {
@@ -88,17 +95,57 @@ pub fn machines() -> impl Strategy<Value = Machine> {
         select(&[None, Some(6 * MIB), Some(32 * MIB)]),
     );
     let backends = select(&[Backend::Vmm, Backend::Vmm, Backend::Fallback]);
-    (backends, select(&[64 * KIB, 2 * MIB, 2 * MIB]), sizes, settings).prop_map(
-        |(backend, granule, (device_bytes, max_reservation), (limit, slack, chunk_size))| Machine {
-            backend,
-            granule,
-            device_bytes,
-            max_reservation,
-            limit,
-            slack,
-            chunk_size,
+    let pytorchs = (select(&[1, 1, 4]), prop::bool::weighted(0.2), select(&[None, Some(20)]));
+    let granules = select(&[64 * KIB, 2 * MIB, 2 * MIB]);
+    (backends, granules, sizes, settings, pytorchs).prop_map(
+        |(backend, granule, sizes, settings, pytorchs)| {
+            let ((device_bytes, max_reservation), (limit, slack, chunk_size)) = (sizes, settings);
+            let (divisions, collects_garbage, max_split_mib) = pytorchs;
+            let is_vmm = backend == Backend::Vmm;
+            Machine {
+                backend,
+                granule,
+                device_bytes,
+                max_reservation,
+                limit,
+                slack: if is_vmm { slack } else { Slack::default() },
+                chunk_size: chunk_size.filter(|_| is_vmm),
+                divisions,
+                collects_garbage,
+                max_split_mib: max_split_mib.filter(|_| !is_vmm),
+            }
         },
     )
+}
+
+impl Machine {
+    pub fn rig(&self) -> Rig {
+        let device = SimConfig::default()
+            .device_bytes(self.device_bytes)
+            .granularity(self.granule, self.granule)
+            .max_reservation(self.max_reservation);
+        let mut settings =
+            Allocator::builder().backend(self.backend).limit(self.limit).slack(self.slack);
+        settings = self.chunk_size.into_iter().fold(settings, Builder::chunk_size);
+        settings = self.max_split_mib.into_iter().fold(settings, Builder::max_split_size_mb);
+        if self.collects_garbage {
+            settings = settings.garbage_collection_threshold(0.5);
+        }
+        Rig::new(device, settings.roundup_power2_divisions(self.divisions).history(40))
+    }
+
+    pub fn rounded(&self, bytes: usize) -> usize {
+        let step = if self.divisions > 1 {
+            (bytes + 1).next_power_of_two() / 2 / self.divisions
+        } else {
+            0
+        };
+        bytes.next_multiple_of(step.max(512))
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.limit.min(self.device_bytes)
+    }
 }
 
 fn sizes() -> impl Strategy<Value = usize> {
@@ -152,6 +199,7 @@ pub fn steps() -> impl Strategy<Value = Step> {
         2 => scripts().prop_map(Step::Capture),
         3 => any::<Index>().prop_map(Step::Launch),
         3 => any::<Index>().prop_map(Step::DropGraph),
+        2 => select(vec![Step::ResetPeaks, Step::ResetTotals, Step::SwapObserver]),
         1 => faults.prop_map(Step::Inject),
         4 => Just(Step::Heal),
     ]

@@ -1,4 +1,4 @@
-//! The settings, and the vocabulary of backends.
+//! The two sources of physical memory, and why one is used.
 
 use std::fmt;
 
@@ -49,52 +49,5 @@ impl fmt::Display for FallbackReason {
             Self::DeviceUnsupported => write!(f, "the device has no virtual memory management"),
             Self::CallUnsupported(call) => write!(f, "{call} is not supported on this device"),
         }
-    }
-}
-
-/// How much idle memory the allocator may hold to spare itself moving chunks.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Slack {
-    /// Up to this share of the peak of live bytes, from 0 to 1, plus 48 MiB. It is spent only as
-    /// moves add up. At 0 there is no slack: the peak rises only when nothing can be moved.
-    Fraction(f64),
-    /// Any amount: chunks never move. Idle ones are still released when memory runs out.
-    Unlimited,
-}
-
-impl Default for Slack {
-    /// One per cent.
-    fn default() -> Self {
-        Self::Fraction(0.01)
-    }
-}
-
-/// What the builder collects.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Config {
-    pub device: usize,
-    pub backend: Option<Backend>,
-    pub limit: Option<usize>,
-    pub slack: Slack,
-    pub chunk_size: Option<usize>,
-}
-
-impl Config {
-    /// The first setting that can't be used on a device of this size, and what is wrong with it.
-    pub fn problem(&self, device_bytes: usize) -> Option<(&'static str, String)> {
-        if let Slack::Fraction(share) = self.slack
-            && !(0.0..=1.0).contains(&share)
-        {
-            return Some(("slack", format!("must be a fraction from 0 to 1, not {share}")));
-        }
-        if let Some(bytes) = self.chunk_size
-            && !(1..=device_bytes).contains(&bytes)
-        {
-            let problem =
-                format!("must be from 1 to the device's {device_bytes} bytes, not {bytes}");
-            return Some(("chunk_size", problem));
-        }
-        None
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::Problem;
-use super::pickle::{Pickle, Value};
+use super::tree::{Tree, Value};
 
 /// PyTorch's records have about a dozen. The bound keeps a look-up cheap.
 const MAX_KEYS: usize = 256;
@@ -27,38 +27,45 @@ pub(super) enum Event {
     Reserved(i128),
 }
 
-/// One device's part of a snapshot.
+/// One device's part of a snapshot or a log.
 pub(super) struct Records {
-    pub device: usize,
+    /// `None` if the file is of one device and doesn't say which.
+    pub device: Option<usize>,
     pub events: Vec<Event>,
     /// What was live when the snapshot was taken, after the last event.
     pub final_blocks: Vec<Block>,
-    pub final_reserved: i128,
+    /// `None` if the file doesn't say what its allocator held.
+    pub final_reserved: Option<i128>,
 }
 
 impl Records {
-    pub fn extract(pickle: &Pickle, device: Option<usize>) -> Result<Self, Problem> {
-        if let Some(segments) = pickle.items(pickle.root) {
+    pub fn extract(tree: &Tree, device: Option<usize>) -> Result<Self, Problem> {
+        if let Some(segments) = tree.items(tree.root) {
             // torch.cuda.memory_snapshot() gives the segments alone.
-            let first = segments.first().and_then(|&first| Record::new(pickle, first).ok());
+            let first = segments.first().and_then(|&first| Record::new(tree, first).ok());
             if first.is_some_and(|segment| segment.get("total_size").is_some()) {
                 return Err(NO_HISTORY.into());
             }
         }
-        let root = Record::new(pickle, pickle.root).ok();
+        let root = Record::new(tree, tree.root).ok();
         let root = root
             .filter(|root| root.get("segments").or(root.get("device_traces")).is_some())
-            .ok_or("is a pickle, but not a PyTorch memory snapshot: it has no `segments`")?;
+            .ok_or("is not a PyTorch memory snapshot: it has no `segments`")?;
         let (device, history) = choose_history(root, device)?;
 
-        let mut records = Self { device, events: vec![], final_blocks: vec![], final_reserved: 0 };
+        let mut records = Self {
+            device: Some(device),
+            events: vec![],
+            final_blocks: vec![],
+            final_reserved: Some(0),
+        };
         for (index, &entry) in history.iter().enumerate() {
-            let event = Record::new(pickle, entry).and_then(event);
+            let event = Record::new(tree, entry).and_then(event);
             records.events.extend(event.map_err(|why| format!("history entry {index} {why}"))?);
         }
         let mut seen = HashSet::new();
         for (index, &segment) in root.list("segments")?.iter().enumerate() {
-            Record::new(pickle, segment)
+            Record::new(tree, segment)
                 .and_then(|segment| records.add_segment(segment, &mut seen))
                 .map_err(|why| format!("segment {index} {why}"))?;
         }
@@ -66,10 +73,10 @@ impl Records {
     }
 
     fn add_segment(&mut self, segment: Record, seen: &mut HashSet<Value>) -> Result<(), Problem> {
-        if segment.number_or("device", 0)? != self.device as u64 {
+        if Some(segment.number_or("device", 0)? as usize) != self.device {
             return Ok(());
         }
-        self.final_reserved += i128::from(segment.number("total_size")?);
+        *self.final_reserved.get_or_insert(0) += i128::from(segment.number("total_size")?);
         let stream = segment.number_or("stream", 0)?;
         let mut address = segment.number("address")?;
         let blocks = segment.list("blocks")?;
@@ -84,12 +91,13 @@ impl Records {
                 let size = block.number("size")?;
                 if block.text("state")?.starts_with(b"active") {
                     let bytes = block.number_or("requested_size", size)? as usize;
+                    let stream = block.number_or("stream", stream)?;
                     self.final_blocks.push(Block { address, bytes, stream });
                 }
                 address = address.wrapping_add(size);
                 Ok(())
             };
-            Record::new(segment.pickle, block)
+            Record::new(segment.tree, block)
                 .and_then(&mut add)
                 .map_err(|why| format!("has a block that {why}"))?;
         }
@@ -101,11 +109,11 @@ fn choose_history(root: Record<'_>, wanted: Option<usize>) -> Result<(usize, &[V
     root.get("device_traces").ok_or(NO_HISTORY)?;
     let mut histories = Vec::new();
     for (device, &history) in root.list("device_traces")?.iter().enumerate() {
-        let history = root.pickle.items(history);
+        let history = root.tree.items(history);
         let history = history.ok_or_else(|| format!("device {device}'s history is not a list"))?;
         // Taking a snapshot adds an entry of its own, even where nothing else happened.
         let is_mark = |&entry: &Value| {
-            Record::new(root.pickle, entry).is_ok_and(|it| it.text("action") == Ok(b"snapshot"))
+            Record::new(root.tree, entry).is_ok_and(|it| it.text("action") == Ok(b"snapshot"))
         };
         if history.len() > MAX_KEYS || !history.iter().all(is_mark) {
             histories.push((device, history));
@@ -139,21 +147,21 @@ fn event(entry: Record) -> Result<Option<Event>, Problem> {
 /// A dictionary with text for keys. Its errors read on from the record's name.
 #[derive(Clone, Copy)]
 struct Record<'a> {
-    pickle: &'a Pickle,
+    tree: &'a Tree,
     pairs: &'a [[Value; 2]],
 }
 
 impl<'a> Record<'a> {
-    fn new(pickle: &'a Pickle, value: Value) -> Result<Self, Problem> {
-        match pickle.pairs(value) {
+    fn new(tree: &'a Tree, value: Value) -> Result<Self, Problem> {
+        match tree.pairs(value) {
             None => Err("is not a dictionary".into()),
             Some(pairs) if pairs.len() > MAX_KEYS => Err(format!("has over {MAX_KEYS} keys")),
-            Some(pairs) => Ok(Self { pickle, pairs }),
+            Some(pairs) => Ok(Self { tree, pairs }),
         }
     }
 
     fn get(self, key: &str) -> Option<Value> {
-        let is_it = |[name, _]: &&[Value; 2]| self.pickle.text(*name) == Some(key.as_bytes());
+        let is_it = |[name, _]: &&[Value; 2]| self.tree.text(*name) == Some(key.as_bytes());
         self.pairs.iter().rfind(is_it).map(|&[_, value]| value)
     }
 
@@ -161,14 +169,14 @@ impl<'a> Record<'a> {
         self,
         key: &str,
         kind: &str,
-        read: fn(&'a Pickle, Value) -> Option<T>,
+        read: fn(&'a Tree, Value) -> Option<T>,
     ) -> Result<T, Problem> {
         let value = self.get(key).ok_or_else(|| format!("has no `{key}`"))?;
-        read(self.pickle, value).ok_or_else(|| format!("has a `{key}` that is not {kind}"))
+        read(self.tree, value).ok_or_else(|| format!("has a `{key}` that is not {kind}"))
     }
 
     fn number(self, key: &str) -> Result<u64, Problem> {
-        self.field(key, "a whole number from 0 to 2^64", Pickle::number)
+        self.field(key, "a whole number from 0 to 2^64", Tree::number)
     }
 
     fn number_or(self, key: &str, absent: u64) -> Result<u64, Problem> {
@@ -176,10 +184,10 @@ impl<'a> Record<'a> {
     }
 
     fn text(self, key: &str) -> Result<&'a [u8], Problem> {
-        self.field(key, "a short text", Pickle::text)
+        self.field(key, "a short text", Tree::text)
     }
 
     fn list(self, key: &str) -> Result<&'a [Value], Problem> {
-        self.field(key, "a list", Pickle::items)
+        self.field(key, "a list", Tree::items)
     }
 }

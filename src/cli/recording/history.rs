@@ -9,11 +9,14 @@ use super::{Operation, Problem, Trace};
 const MAX_STREAMS: usize = 4096;
 
 pub(super) fn to_trace(records: &Records) -> Result<Trace, Problem> {
+    let mut reserved = reserved_at_start(records);
+    let clamped = |bytes: i128| bytes.clamp(0, usize::MAX as i128) as usize;
     let mut trace = Trace {
         device: records.device,
-        recorded_peak_reserved: peak_reserved(records),
+        recorded_reserved: records.final_reserved.map(|_| vec![(0, clamped(reserved))]),
         ..Trace::default()
     };
+    let mut gaps = 0;
     let mut live = HashMap::new();
     let mut streams = HashMap::new();
     let initial = live_at_start(records).into_values().map(Event::Allocated);
@@ -22,7 +25,7 @@ pub(super) fn to_trace(records: &Records) -> Result<Trace, Problem> {
             Event::Allocated(Block { address, bytes, stream }) => {
                 let block = trace.allocations;
                 if let Some(overwritten) = live.insert(address, block) {
-                    trace.gaps += 1;
+                    gaps += 1;
                     trace.operations.push(Operation::Free { block: overwritten });
                 }
                 let stream = *streams.entry(stream).or_insert(trace.streams);
@@ -32,14 +35,24 @@ pub(super) fn to_trace(records: &Records) -> Result<Trace, Problem> {
             }
             Event::Freed(Block { address, .. }) => match live.remove(&address) {
                 Some(block) => trace.operations.push(Operation::Free { block }),
-                None => trace.gaps += 1,
+                None => gaps += 1,
             },
-            Event::Reserved(_) => {}
+            Event::Reserved(change) => {
+                reserved += change;
+                let step = (trace.operations.len(), clamped(reserved));
+                trace.recorded_reserved.iter_mut().for_each(|steps| steps.push(step));
+            }
         }
     }
     if trace.streams > MAX_STREAMS {
         return Err(format!("uses {} streams, over the limit of {MAX_STREAMS}", trace.streams));
     }
+    trace.warnings.extend((gaps > 0).then(|| {
+        format!(
+            "{gaps} allocations or frees lack their counterpart, as if the recording had been \
+             paused; the figures are approximate"
+        )
+    }));
     Ok(trace)
 }
 
@@ -57,13 +70,7 @@ fn live_at_start(records: &Records) -> BTreeMap<u64, Block> {
     live
 }
 
-fn peak_reserved(records: &Records) -> usize {
-    let (mut reserved, mut peak) = (records.final_reserved, records.final_reserved);
-    for event in records.events.iter().rev() {
-        if let Event::Reserved(change) = event {
-            reserved -= change;
-            peak = peak.max(reserved);
-        }
-    }
-    peak.try_into().unwrap_or(usize::MAX)
+fn reserved_at_start(records: &Records) -> i128 {
+    let change = |event: &Event| if let Event::Reserved(bytes) = *event { bytes } else { 0 };
+    records.final_reserved.unwrap_or(0) - records.events.iter().map(change).sum::<i128>()
 }

@@ -1,103 +1,45 @@
 //! A reader for pickles that hold only data.
 //!
 //! Snapshots share their stack frames by reference, hundreds of thousands of times, and a reader
-//! that copies each reference blows up. Here a container is an index into one table, so sharing
-//! costs nothing, and neither nesting nor a cycle can overflow the stack. The opcodes that name or
-//! call code are refused.
-
-use std::ops::Range;
+//! that copies each reference blows up. Here a reference stays one. The opcodes that name or call
+//! code are refused.
 
 use super::Problem;
+use super::tree::{Tree, Value};
 use crate::cli::Progress;
 use crate::units::Readable;
 
-/// Of host memory for the values. A real snapshot takes under three times its size.
-const MAX_MEMORY: usize = 4 << 30;
 /// Values and marks on the machine's stack. Python writes containers in batches of 1,000.
 const MAX_STACK: usize = 1 << 20;
-/// No key or name that a replay looks at is longer. Longer text is skipped.
-const MAX_TEXT: u64 = 64;
 
 /// Progress is shown between batches of this many opcodes.
 const BATCH: usize = 1 << 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Value {
-    Small(u32),
-    /// This and the next three hold an index into their table.
-    Large(u32),
-    Text(u32),
-    /// A list or a tuple.
-    Sequence(u32),
-    /// Keys and values alternate.
-    Dict(u32),
-    /// Anything that a replay has no use for.
-    Other,
-}
-
-pub(super) struct Pickle {
-    pub root: Value,
-    numbers: Vec<u64>,
-    texts: Vec<Range<u32>>,
-    text_bytes: Vec<u8>,
-    containers: Vec<Vec<Value>>,
-}
-
-impl Pickle {
-    pub fn parse(input: &[u8], progress: &mut Progress) -> Result<Self, Problem> {
-        let (numbers, texts, text_bytes, containers) = Default::default();
-        let pickle = Self { root: Value::Other, numbers, texts, text_bytes, containers };
-        let (stack, marks, memo) = Default::default();
-        let mut machine = Machine { input, pickle, stack, marks, memo, memory: 0 };
-        let mut opcodes = 0usize;
-        while machine.step()? {
-            opcodes += 1;
-            if opcodes.is_multiple_of(BATCH) {
-                let left = Readable(machine.input.len());
-                progress.update(|| format!("{left} of the snapshot left to parse"));
-            }
-        }
-        if !machine.input.iter().all(|&byte| byte == 0 || byte.is_ascii_whitespace()) {
-            return Err("has more data after its pickle; it must hold one snapshot".into());
-        }
-        Ok(Self { root: machine.pop()?, ..machine.pickle })
-    }
-
-    /// A whole number from 0 to 2^64 - 1.
-    pub fn number(&self, value: Value) -> Option<u64> {
-        match value {
-            Value::Small(number) => Some(number.into()),
-            Value::Large(index) => Some(self.numbers[index as usize]),
-            _ => None,
+pub(super) fn parse(input: &[u8], progress: &mut Progress) -> Result<Tree, Problem> {
+    let (tree, stack, marks, memo) = Default::default();
+    let mut machine = Machine { input, tree, stack, marks, memo };
+    let mut opcodes = 0usize;
+    while machine.step()? {
+        opcodes += 1;
+        if opcodes.is_multiple_of(BATCH) {
+            let left = Readable(machine.input.len());
+            progress.update(|| format!("{left} of the snapshot left to parse"));
         }
     }
-
-    pub fn text(&self, value: Value) -> Option<&[u8]> {
-        let Value::Text(index) = value else { return None };
-        let Range { start, end } = self.texts[index as usize];
-        Some(&self.text_bytes[start as usize..end as usize])
+    if !machine.input.iter().all(|&byte| byte == 0 || byte.is_ascii_whitespace()) {
+        return Err("has more data after its pickle; it must hold one snapshot".into());
     }
-
-    pub fn items(&self, value: Value) -> Option<&[Value]> {
-        let Value::Sequence(index) = value else { return None };
-        Some(&self.containers[index as usize])
-    }
-
-    pub fn pairs(&self, value: Value) -> Option<&[[Value; 2]]> {
-        let Value::Dict(index) = value else { return None };
-        Some(self.containers[index as usize].as_chunks().0)
-    }
+    machine.tree.root = machine.pop()?;
+    Ok(machine.tree)
 }
 
 struct Machine<'a> {
     /// What has not been read yet.
     input: &'a [u8],
-    pickle: Pickle,
+    tree: Tree,
     stack: Vec<Value>,
     marks: Vec<usize>,
     memo: Vec<Value>,
-    /// Bytes spent on the tables. Its limit also keeps every index within 32 bits.
-    memory: usize,
 }
 
 impl<'a> Machine<'a> {
@@ -185,26 +127,13 @@ impl<'a> Machine<'a> {
     }
 
     fn push_number(&mut self, number: u64) -> Result<(), Problem> {
-        if let Ok(small) = number.try_into() {
-            self.stack.push(Value::Small(small));
-            return Ok(());
-        }
-        self.stack.push(Value::Large(self.pickle.numbers.len() as u32));
-        self.pickle.numbers.push(number);
-        self.spend(size_of::<u64>())
+        self.stack.push(self.tree.add_number(number)?);
+        Ok(())
     }
 
     fn text(&mut self, len: u64) -> Result<(), Problem> {
-        if len > MAX_TEXT {
-            return self.skip(len);
-        }
-        self.spend(size_of::<Range<u32>>() + len as usize)?;
         let text = self.take(len)?;
-        let Pickle { texts, text_bytes, .. } = &mut self.pickle;
-        let start = text_bytes.len();
-        text_bytes.extend_from_slice(text);
-        self.stack.push(Value::Text(texts.len() as u32));
-        texts.push(start as u32..text_bytes.len() as u32);
+        self.stack.push(self.tree.add_text(text)?);
         Ok(())
     }
 
@@ -217,25 +146,22 @@ impl<'a> Machine<'a> {
 
     /// Makes a container of the top `count` values.
     fn gather(&mut self, count: usize, kind: fn(u32) -> Value) -> Result<(), Problem> {
-        self.spend(size_of::<Vec<Value>>() + count * size_of::<Value>())?;
-        let items =
-            self.stack.split_off(self.stack.len().checked_sub(count).ok_or_else(underflow)?);
-        self.stack.push(kind(self.pickle.containers.len() as u32));
-        self.pickle.containers.push(items);
+        let first = self.stack.len().checked_sub(count).ok_or_else(underflow)?;
+        let container = self.tree.add_container()?;
+        self.tree.extend(container, self.stack.drain(first..).as_slice())?;
+        self.stack.push(kind(container));
         Ok(())
     }
 
     /// Moves the top `count` values into the container below them.
     fn extend(&mut self, count: usize) -> Result<(), Problem> {
-        self.spend(count * size_of::<Value>())?;
         let below = self.stack.len().checked_sub(count + 1).ok_or_else(underflow)?;
         let index = match self.stack[below] {
             Value::Sequence(index) => index,
             Value::Dict(index) if count.is_multiple_of(2) => index,
             _ => return Err(damaged("items are added to something that can't hold them")),
         };
-        self.pickle.containers[index as usize].extend(self.stack.drain(below + 1..));
-        Ok(())
+        self.tree.extend(index, self.stack.drain(below + 1..).as_slice())
     }
 
     fn since_mark(&mut self) -> Result<usize, Problem> {
@@ -250,7 +176,7 @@ impl<'a> Machine<'a> {
         }
         self.memo.resize(self.memo.len().max(slot + 1), Value::Other);
         self.memo[slot] = value;
-        self.spend(size_of::<Value>())
+        self.tree.spend(size_of::<Value>())
     }
 
     fn recall(&mut self, slot: u64) -> Result<(), Problem> {
@@ -261,14 +187,6 @@ impl<'a> Machine<'a> {
 
     fn pop(&mut self) -> Result<Value, Problem> {
         self.stack.pop().ok_or_else(underflow)
-    }
-
-    fn spend(&mut self, bytes: usize) -> Result<(), Problem> {
-        self.memory += bytes;
-        if self.memory >= MAX_MEMORY {
-            return Err(format!("is over the limit of {} of values", Readable(MAX_MEMORY)));
-        }
-        Ok(())
     }
 }
 

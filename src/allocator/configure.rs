@@ -1,0 +1,66 @@
+//! The settings of an allocator that exists.
+
+use std::io::{self, Write};
+use std::sync::atomic::Ordering;
+
+use super::Allocator;
+use crate::backend::{Backend, FallbackReason};
+use crate::error::{Error, Result};
+use crate::settings::{self, Change};
+
+impl Allocator {
+    /// Every setting in force, as a text that [`Builder::config`](super::Builder::config) takes.
+    pub fn settings(&self) -> String {
+        self.lock().settings_in_force()
+    }
+
+    /// A sentence for each setting that was given and has no effect. Each has also been written to
+    /// standard error once.
+    pub fn ignored_settings(&self) -> Vec<String> {
+        self.lock().settings().ignored(self.backend())
+    }
+
+    /// Changes settings, from a text like that of [`Builder::config`](super::Builder::config).
+    ///
+    /// If one is refused, none changes. Only the backend can't change any more. Under a lower limit
+    /// the allocator trims what it can, and grows no more until it is within it.
+    pub fn configure(&self, text: &str) -> Result<()> {
+        let (changes, device_bytes) = (settings::parse(text)?, self.0.device.total_bytes);
+        let mut pools = self.lock();
+        let mut settings = pools.settings().clone();
+        let ignored = settings.ignored(self.backend());
+        for change in changes {
+            self.refuse_another_backend(&change)?;
+            settings.apply(change)?;
+        }
+        settings.check_for(device_bytes)?;
+        let limit = settings.limit(device_bytes).filter(|&limit| limit < pools.physical());
+        self.0.has_history.store(settings.history > 0, Ordering::Relaxed);
+        pools.set_settings(settings);
+        drop(pools);
+        self.warn_of_ignored(&ignored);
+        limit.map_or(Ok(()), |limit| self.trim_to(limit).map(drop))
+    }
+
+    pub(super) fn warn_of_ignored(&self, known: &[String]) {
+        for sentence in self.ignored_settings().iter().filter(|it| !known.contains(it)) {
+            let _ = writeln!(io::stderr(), "cuvmm: warning: the setting {sentence}");
+        }
+    }
+
+    fn refuse_another_backend(&self, change: &Change) -> Result<()> {
+        let (key, wanted) = match *change {
+            Change::Backend(wanted) => ("backend", wanted),
+            Change::ExpandableSegments(is_expandable) => {
+                ("expandable_segments", (!is_expandable).then_some(Backend::Fallback))
+            }
+            _ => return Ok(()),
+        };
+        let is_the_best = self.fallback_reason() != Some(FallbackReason::Requested);
+        if wanted.map_or(is_the_best, |wanted| wanted == self.backend()) {
+            return Ok(());
+        }
+        let backend = self.backend();
+        Err(Error::setting(key, format!("comes too late: the allocator has the {backend} backend")))
+    }
+}

@@ -1,0 +1,77 @@
+//! Seeing where the memory is: statistics, snapshots and observers.
+
+use std::fmt::Display;
+use std::panic::Location;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+
+use super::{Allocator, Shared};
+use crate::backing::Mailbox;
+use crate::error::{Error, Result};
+use crate::observer::Observer;
+use crate::snapshot::{Snapshot, with_label};
+use crate::stats::Stats;
+
+impl Allocator {
+    /// The counters. Reading them costs the same at any size, and calls no driver.
+    pub fn stats(&self) -> Stats {
+        self.lock().stats()
+    }
+
+    /// Sets the peak of every statistic to its current value.
+    pub fn reset_peak_stats(&self) {
+        self.lock().stats_mut().reset_peaks();
+    }
+
+    /// Sets every total to 0: each gauge's `allocated` and `freed`, the counts and the time.
+    pub fn reset_accumulated_stats(&self) {
+        self.lock().stats_mut().reset_totals();
+    }
+
+    /// Every segment and block, and the [history](super::Builder::history). It calls no driver.
+    pub fn snapshot(&self) -> Snapshot {
+        self.lock().snapshot()
+    }
+
+    /// Runs `work`, and gives the label to what it allocates and frees on this thread. Labels nest,
+    /// and show as frames in a snapshot. With no history, the label is not even formatted.
+    #[track_caller]
+    pub fn labelled<T>(&self, label: impl Display, work: impl FnOnce() -> T) -> T {
+        if !self.0.has_history.load(Ordering::Relaxed) {
+            return work();
+        }
+        with_label(label.to_string(), Location::caller(), work)
+    }
+
+    /// Registers an observer, which at once hears of all that is mapped.
+    ///
+    /// When the result or the allocator is dropped, it hears that all is going, and is dropped too.
+    pub fn observe(&self, observer: impl Observer) -> Registration {
+        let failure = self.lock().backing_mut().add_observer(Box::new(observer));
+        Registration { allocator: Arc::downgrade(&self.0), failure }
+    }
+}
+
+/// Keeps an [`Observer`] registered. It does not keep the allocator alive.
+#[derive(Debug)]
+#[must_use = "the observer leaves when this is dropped"]
+pub struct Registration {
+    allocator: Weak<Shared>,
+    failure: Mailbox<String>,
+}
+
+impl Registration {
+    /// The observer's first error or panic since the last call, as an [`Error::Observer`].
+    pub fn check(&self) -> Result<()> {
+        self.failure.open().take().map_or(Ok(()), |why| Err(Error::Observer(why)))
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Some(allocator) = self.allocator.upgrade().map(Allocator) {
+            // It may own streams or buffers, so it is dropped after the lock.
+            let _observer = allocator.lock().backing_mut().remove_observer(&self.failure);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! What a request does when memory is short: it waits, and then asks the caller's callback.
+
+use std::cell::Cell;
+use std::sync::{Arc, PoisonError};
+
+use super::Allocator;
+use crate::error::{Error, OutOfMemory, Result};
+use crate::pools::{Grant, Pools, Progress};
+
+/// A request that is short of memory waits this many times for each fence with the lock released.
+/// After that it keeps the lock, so that other threads can't starve it by taking what it waits for.
+const UNLOCKED_ROUNDS: usize = 16;
+
+/// A callback that asks for this many tries in a row, and makes no more room, is asked no more.
+const FRUITLESS_TRIES: usize = 8;
+
+/// What an [out-of-memory callback](Allocator::on_out_of_memory) answers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Remedy {
+    /// It has freed something: the request is to be tried again.
+    Retry,
+    /// The request is to return its error.
+    Fail,
+}
+
+pub(super) type Callback = Arc<dyn Fn(&Allocator, &OutOfMemory) -> Remedy + Send + Sync>;
+
+thread_local!(static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
+
+impl Allocator {
+    /// Sets what is called before a request fails for lack of memory, in place of any earlier one.
+    ///
+    /// It runs on the requesting thread with no lock held, so it can free blocks, trim, or save a
+    /// snapshot. A request of its own that fails doesn't call it again. It is asked for as long as
+    /// it answers [`Remedy::Retry`], unless eight tries in a row have made no more room.
+    ///
+    /// A stream, buffer or clone that it owns keeps the allocator alive until it is replaced.
+    ///
+    /// ```no_run
+    /// # let allocator = cuvmm::Allocator::new(0)?;
+    /// allocator.on_out_of_memory(|allocator, _| {
+    ///     let _ = allocator.snapshot().save("out_of_memory.pickle");
+    ///     cuvmm::Remedy::Fail
+    /// });
+    /// # Ok::<(), cuvmm::Error>(())
+    /// ```
+    pub fn on_out_of_memory(
+        &self,
+        callback: impl Fn(&Self, &OutOfMemory) -> Remedy + Send + Sync + 'static,
+    ) {
+        let slot = || self.0.callback.lock().unwrap_or_else(PoisonError::into_inner);
+        // The old one is the caller's code too, so it is dropped after the guard.
+        let _old = slot().replace(Arc::new(callback));
+    }
+
+    /// Makes `attempt` until it is done, or neither waiting nor the callback helps.
+    #[cold]
+    pub(crate) fn persist(
+        &self,
+        attempt: impl Fn(&mut Pools) -> Result<Progress>,
+    ) -> Result<Grant> {
+        let (mut least_taken, mut most_free, mut fruitless) = (usize::MAX, None, 0);
+        let mut is_counted = false;
+        loop {
+            let figures = match self.wait_out(&attempt, &mut is_counted) {
+                Err(Error::OutOfMemory(figures)) => figures,
+                outcome => return outcome,
+            };
+            let taken = figures.held - figures.cached;
+            let has_more_room = taken < least_taken || figures.device_free > most_free;
+            (least_taken, most_free) = (taken.min(least_taken), figures.device_free.max(most_free));
+            fruitless = if has_more_room { 0 } else { fruitless + 1 };
+            if fruitless == FRUITLESS_TRIES || self.ask_callback(&figures) == Remedy::Fail {
+                self.lock().stats_mut().num_ooms += 1;
+                return Err(figures.into());
+            }
+            self.lock().stats_mut().num_alloc_retries += 1;
+        }
+    }
+
+    /// Makes `attempt`, and waits for each fence that blocks it. A request counts as retried once.
+    fn wait_out(
+        &self,
+        attempt: impl Fn(&mut Pools) -> Result<Progress>,
+        is_counted: &mut bool,
+    ) -> Result<Grant> {
+        let (mut kept_lock, mut waits, mut most_fences) = (None, 0, 0);
+        loop {
+            let mut pools = kept_lock.take().unwrap_or_else(|| self.lock());
+            let progress = attempt(&mut pools);
+            if pools.take_shortage() && !std::mem::replace(is_counted, true) {
+                pools.stats_mut().num_alloc_retries += 1;
+            }
+            let fence = match progress? {
+                Progress::Done(grant) => return Ok(grant),
+                Progress::Blocked(fence) => fence,
+            };
+            waits += 1;
+            most_fences = pools.most_fences().max(most_fences);
+            kept_lock = (waits > UNLOCKED_ROUNDS * most_fences).then_some(pools);
+            fence.wait()?;
+        }
+    }
+
+    fn ask_callback(&self, figures: &OutOfMemory) -> Remedy {
+        struct Leave;
+
+        impl Drop for Leave {
+            fn drop(&mut self) {
+                IS_IN_CALLBACK.set(false);
+            }
+        }
+
+        let callback = self.0.callback.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let Some(callback) = callback.filter(|_| !IS_IN_CALLBACK.replace(true)) else {
+            return Remedy::Fail;
+        };
+        let _leave = Leave;
+        callback(self, figures)
+    }
+}

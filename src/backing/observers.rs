@@ -1,0 +1,129 @@
+//! Telling observers of the mappings that come and go.
+
+use std::any::Any;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+
+use super::Backing;
+use crate::observer::{MappedRange, Observer, ObserverResult};
+use crate::units::Span;
+
+type News = fn(&mut (dyn Observer + 'static), &MappedRange) -> ObserverResult;
+
+/// A value that is read without the allocator's lock.
+#[derive(Debug)]
+pub(crate) struct Mailbox<T>(Arc<Mutex<Option<T>>>);
+
+impl<T> Mailbox<T> {
+    pub fn open(&self) -> MutexGuard<'_, Option<T>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T> Default for Mailbox<T> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+impl<T> Clone for Mailbox<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+struct Listener {
+    observer: Box<dyn Observer>,
+    /// Its first failure that nobody has read. The mailbox also stands for the listener.
+    failure: Mailbox<String>,
+}
+
+#[derive(Default)]
+pub(crate) struct Observers {
+    listeners: Vec<Listener>,
+    /// Mappings in the backlog that the listeners still believe in.
+    going: Vec<Span>,
+    /// The thread that is inside an observer.
+    pub caller: Mailbox<ThreadId>,
+}
+
+impl Observers {
+    pub(super) fn note_going(&mut self, mapping: Span) {
+        if !self.listeners.is_empty() {
+            self.going.push(mapping);
+        }
+    }
+}
+
+impl Backing {
+    /// The observer first hears of all that is mapped. Its failures go to the result.
+    pub fn add_observer(&mut self, observer: Box<dyn Observer>) -> Mailbox<String> {
+        self.announce_going();
+        let failure = Mailbox::default();
+        let mut newcomer = [Listener { observer, failure: failure.clone() }];
+        self.tell(&mut newcomer, self.mappings(), Observer::mapped);
+        self.observers.listeners.extend(newcomer);
+        failure
+    }
+
+    /// The observer is told that all is going, and handed back.
+    pub fn remove_observer(&mut self, failure: &Mailbox<String>) -> Option<Box<dyn Observer>> {
+        self.announce_going();
+        let listeners = &mut self.observers.listeners;
+        let index = listeners.iter().position(|it| Arc::ptr_eq(&it.failure.0, &failure.0))?;
+        let mut leaver = [listeners.remove(index)];
+        self.tell(&mut leaver, self.mappings(), Observer::unmapping);
+        leaver.into_iter().next().map(|listener| listener.observer)
+    }
+
+    pub(super) fn announce_mapped(&mut self, mappings: impl Iterator<Item = Span>) {
+        if !self.observers.listeners.is_empty() {
+            self.tell_all(mappings.collect(), Observer::mapped);
+        }
+    }
+
+    pub(super) fn announce_going(&mut self) {
+        if !self.observers.going.is_empty() {
+            let going = std::mem::take(&mut self.observers.going);
+            self.tell_all(going, Observer::unmapping);
+        }
+    }
+
+    fn tell_all(&mut self, mappings: Vec<Span>, news: News) {
+        let mut listeners = std::mem::take(&mut self.observers.listeners);
+        self.tell(&mut listeners, mappings, news);
+        self.observers.listeners = listeners;
+    }
+
+    fn tell(&self, listeners: &mut [Listener], mut mappings: Vec<Span>, news: News) {
+        mappings.sort_unstable();
+        let granule = self.kind.granule();
+        let runs = mappings.chunk_by(|low, high| low.end == high.start && self.can_join(low.end));
+        *self.observers.caller.open() = Some(thread::current().id());
+        self.device.lend_context(|| {
+            for range in runs.map(|run| MappedRange { chunks: run.to_vec(), granule }) {
+                listeners.iter_mut().for_each(|listener| listener.hear(&range, news));
+            }
+        });
+        *self.observers.caller.open() = None;
+    }
+}
+
+impl Listener {
+    fn hear(&mut self, range: &MappedRange, news: News) {
+        // Showing and dropping the error are the observer's code too.
+        let call = || news(&mut *self.observer, range).err().map(|error| error.to_string());
+        let failure = panic::catch_unwind(AssertUnwindSafe(call));
+        if let Some(why) = failure.unwrap_or_else(|payload| Some(describe_panic(&*payload))) {
+            self.failure
+                .open()
+                .get_or_insert_with(|| format!("at {:#x?}: {why}", range.addresses()));
+        }
+    }
+}
+
+fn describe_panic(payload: &(dyn Any + Send)) -> String {
+    let owned = payload.downcast_ref::<String>().map(String::as_str);
+    format!("it panicked: {}", owned.or(payload.downcast_ref::<&str>().copied()).unwrap_or("?"))
+}

@@ -1,0 +1,56 @@
+//! `cuvmm info`: what the allocator would find on this machine.
+
+use super::Failure;
+use super::arguments::{DriverChoice, TargetArguments};
+use super::target::{describe_backend, refusal};
+use crate::allocator::Builder;
+use crate::driver::{Device, Granularity};
+use crate::error::Result;
+use crate::units::Readable;
+
+pub(super) fn describe(arguments: &TargetArguments) -> Result<String, Failure> {
+    let builder = arguments.driver.attach(arguments.builder()?);
+    let found = builder.driver().and_then(|driver| {
+        let count = Device::count(&*driver)?;
+        Ok((driver.version()?, count))
+    });
+    let (version, count) = match found {
+        Ok(found) => found,
+        Err(error) if arguments.driver == DriverChoice::Auto => {
+            return Ok(format!("driver   none, because {error}\ndevices  0"));
+        }
+        Err(error) => return Err(refusal(error)),
+    };
+    let (name, major, minor) = (arguments.driver.name(), version / 1000, version % 1000 / 10);
+    let mut lines =
+        vec![format!("driver   {name}, for CUDA {major}.{minor}"), format!("devices  {count}")];
+    for ordinal in 0..count {
+        lines.push(format!("\ndevice {ordinal}"));
+        // One device that is busy or broken doesn't hide the others.
+        let facts = facts(builder.clone().device(ordinal));
+        let facts = facts.unwrap_or_else(|error| vec![("unusable", error.to_string())]);
+        lines.extend(facts.iter().map(|(name, fact)| format!("  {name:<13}{fact}")));
+    }
+    Ok(lines.join("\n"))
+}
+
+fn facts(builder: Builder) -> Result<Vec<(&'static str, String)>> {
+    let allocator = builder.build()?;
+    let device = allocator.open_device();
+    let (total, free) = (Readable(device.total_bytes), Readable(device.free_bytes()?));
+    let granularity = match allocator.granule() {
+        None => "none".to_owned(),
+        Some(used) => {
+            let least =
+                device.call(|driver| driver.granularity(device.ordinal, Granularity::Minimum))?;
+            format!("{} recommended, {} minimum", Readable(used), Readable(least))
+        }
+    };
+    Ok(vec![
+        ("name", device.call(|driver| driver.device_name(device.ordinal))?),
+        ("memory", format!("{total}, of which {free} are free")),
+        ("granularity", granularity),
+        ("backend", describe_backend(&allocator)),
+        ("settings", allocator.settings()),
+    ])
+}

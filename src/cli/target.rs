@@ -1,0 +1,74 @@
+//! The driver that a command runs on, and an allocator for it.
+
+use super::arguments::{DriverChoice, TargetArguments};
+use super::{Failure, Status};
+use crate::allocator::{Allocator, Builder};
+use crate::driver::sim::{SimConfig, SimDriver};
+use crate::error::Error;
+
+pub(super) struct Target {
+    /// Never `Auto`.
+    pub driver: DriverChoice,
+    /// Why `Auto` did not come to the GPU.
+    pub no_gpu: Option<Error>,
+    pub allocator: Allocator,
+}
+
+impl Target {
+    /// `builder` has the settings.
+    pub fn open(driver: DriverChoice, builder: Builder) -> Result<Self, Failure> {
+        let build = |driver: DriverChoice| driver.attach(builder.clone()).build();
+        let (driver, no_gpu, built) = match (driver, build(driver)) {
+            (DriverChoice::Auto, Err(error)) if !is_a_settings_fault(&error) => {
+                (DriverChoice::Sim, Some(error), build(DriverChoice::Sim))
+            }
+            (DriverChoice::Auto, built) => (DriverChoice::Cuda, None, built),
+            (_, built) => (driver, None, built),
+        };
+        Ok(Self { driver, no_gpu, allocator: built.map_err(refusal)? })
+    }
+}
+
+impl TargetArguments {
+    /// Bad settings are refused here, before any work.
+    pub fn builder(&self) -> Result<Builder, Failure> {
+        let builder = Allocator::builder().config(&self.config.join(","));
+        builder.settings().map_err(refusal)?;
+        Ok(builder)
+    }
+}
+
+impl DriverChoice {
+    pub fn attach(self, builder: Builder) -> Builder {
+        let config = match self {
+            Self::Auto | Self::Cuda => return builder,
+            Self::Sim => SimConfig::default(),
+            Self::SimLegacy => SimConfig::default().driver_version(10010),
+        };
+        builder.simulated(&SimDriver::new(config))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto | Self::Cuda => "cuda",
+            Self::Sim => "sim",
+            Self::SimLegacy => "sim-legacy",
+        }
+    }
+}
+
+fn is_a_settings_fault(error: &Error) -> bool {
+    matches!(error, Error::InvalidSetting { .. } | Error::VmmUnavailable(_))
+}
+
+pub(super) fn refusal(error: Error) -> Failure {
+    let context = if is_a_settings_fault(&error) { "" } else { "--driver can't be used: " };
+    Failure(Status::BadInput, format!("{context}{error}"))
+}
+
+/// The backend, and why it is that one.
+pub(super) fn describe_backend(allocator: &Allocator) -> String {
+    let why = allocator.fallback_reason().map(|reason| reason.to_string());
+    let why = why.unwrap_or("the driver and the device have virtual memory management".into());
+    format!("{}, because {why}", allocator.backend())
+}

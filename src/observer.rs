@@ -1,0 +1,58 @@
+//! What a communication library implements to hear of the allocator's memory.
+
+use std::ops::Range;
+
+use crate::units::Span;
+
+/// How an [`Observer`] answers.
+pub type ObserverResult = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+
+/// Hears of each range of addresses after it is mapped, and before it is unmapped or freed.
+/// [`Allocator::observe`](crate::Allocator::observe) registers one.
+///
+/// A chunk that moves is mapped at its new addresses first. Its old ones go once the work that uses
+/// them has run. Chunks need not go in the groups that they came in.
+///
+/// The calls come one at a time, with the device's context current and the allocator locked. So they
+/// must not use that allocator, nor drop its streams, buffers or graphs: the call would be unwound
+/// as by a panic.
+///
+/// An error or a panic is kept for [`Registration::check`](crate::Registration::check), and changes
+/// nothing else: the range still comes or goes, and the observer goes on hearing.
+pub trait Observer: Send + 'static {
+    /// The range can be used from now on.
+    fn mapped(&mut self, range: &MappedRange) -> ObserverResult;
+
+    /// The range goes when this returns. Until then it can be read.
+    fn unmapping(&mut self, range: &MappedRange) -> ObserverResult;
+}
+
+/// Whole chunks that lie side by side, or on the fallback one `cuMemAlloc` segment.
+#[derive(Clone, Debug)]
+pub struct MappedRange {
+    /// Lowest first, and never none.
+    pub(crate) chunks: Vec<Span>,
+    pub(crate) granule: Option<usize>,
+}
+
+impl MappedRange {
+    /// All of it.
+    pub fn addresses(&self) -> Range<u64> {
+        self.chunks[0].start.0..self.chunks[self.chunks.len() - 1].end.0
+    }
+
+    /// Its chunks, lowest first. A chunk always comes and goes whole.
+    pub fn chunks(&self) -> impl Iterator<Item = Range<u64>> {
+        self.chunks.iter().map(|chunk| chunk.start.0..chunk.end.0)
+    }
+
+    /// The same in pieces of the driver's recommended granularity.
+    ///
+    /// A fallback segment's last piece may be shorter. If the driver has no granularity, the
+    /// segment is one piece.
+    pub fn granules(&self) -> impl Iterator<Item = Range<u64>> {
+        let Range { start, end } = self.addresses();
+        let len = self.granule.unwrap_or((end - start) as usize);
+        (start..end).step_by(len).map(move |start| start..end.min(start + len as u64))
+    }
+}

@@ -1,0 +1,178 @@
+//! Settings as text: `key:value,key:value`, as in `PYTORCH_ALLOC_CONF`.
+
+use super::values::{count, fraction, mebibytes, size, switch};
+use super::{Change, Divisions, Slack};
+use crate::backend::Backend;
+use crate::error::{Error, Result};
+
+/// All the settings together take a few hundred.
+const MAX_BYTES: usize = 4096;
+
+type Reader = fn(&str) -> Result<Change, String>;
+
+const KEYS: [(&str, Reader); 11] = [
+    ("backend", backend),
+    ("limit", |text| optional(text, size).map(Change::Limit)),
+    ("slack", slack),
+    ("chunk_size", |text| optional(text, size).map(Change::ChunkSize)),
+    ("history", |text| optional(text, count).map(|it| Change::History(it.unwrap_or(0)))),
+    ("backtraces", |text| switch(text).map(Change::Backtraces)),
+    ("roundup_power2_divisions", |text| divisions(text).map(Change::Divisions)),
+    ("per_process_memory_fraction", |text| fraction(text).map(Change::MemoryFraction)),
+    ("garbage_collection_threshold", |it| optional(it, fraction).map(Change::CollectionThreshold)),
+    ("max_split_size_mb", |text| optional(text, mebibytes).map(Change::MaxSplitMib)),
+    ("expandable_segments", |text| switch(text).map(Change::ExpandableSegments)),
+];
+
+/// PyTorch's other keys, up to version 2.11.
+const FOREIGN_KEYS: [&str; 11] = [
+    "graph_capture_record_stream_reuse",
+    "large_segment_size_mb",
+    "max_non_split_rounding_mb",
+    "pinned_num_register_threads",
+    "pinned_reserve_segment_size_mb",
+    "pinned_use_background_threads",
+    "pinned_use_cuda_host_register",
+    "pinned_use_hip_host_register",
+    "release_lock_on_cudamalloc",
+    "release_lock_on_hipmalloc",
+    "roundup_bypass_threshold_mb",
+];
+
+/// The changes that a text asks for, each of them valid.
+pub(crate) fn parse(text: &str) -> Result<Vec<Change>> {
+    if text.len() > MAX_BYTES {
+        let start: String = text.chars().take(20).collect();
+        return Err(Error::setting(start, format!("starts a text of over {MAX_BYTES} bytes")));
+    }
+    let mut changes: Vec<(&str, Change)> = Vec::new();
+    for item in items(unwrapped(&text.to_lowercase())) {
+        let (key, change) = read(item)?;
+        change.check()?;
+        match changes.iter().find(|(_, earlier)| earlier.contradicts(&change)) {
+            Some(&(other, _)) if other == key => {
+                return Err(Error::setting(key, "is given twice, with different values"));
+            }
+            Some(&(other, _)) => return Err(Error::setting(key, format!("contradicts `{other}`"))),
+            None => changes.push((key, change)),
+        }
+    }
+    Ok(changes.into_iter().map(|(_, change)| change).collect())
+}
+
+impl Change {
+    fn contradicts(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Foreign(_), _) => false,
+            (&Self::Backend(backend), &Self::ExpandableSegments(is_expandable))
+            | (&Self::ExpandableSegments(is_expandable), &Self::Backend(backend)) => {
+                is_expandable == (backend == Some(Backend::Fallback))
+            }
+            _ => std::mem::discriminant(self) == std::mem::discriminant(other) && self != other,
+        }
+    }
+}
+
+/// Without what a shell or an `.env` file may leave around it: quotes, and the variable's name.
+fn unwrapped(text: &str) -> &str {
+    let assigned = text.split_once('=').filter(|(name, _)| name.trim_end().ends_with("_conf"));
+    bare(assigned.map_or(text, |(_, value)| value))
+}
+
+fn bare(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || "\"'“”‘’\u{feff}".contains(c))
+}
+
+/// The parts between the separators that are outside brackets.
+fn items(text: &str) -> impl Iterator<Item = &str> {
+    let mut is_in_list = false;
+    let parts = text.split(move |c| {
+        is_in_list = c == '[' || is_in_list && c != ']';
+        !is_in_list && matches!(c, ',' | ';' | '\n')
+    });
+    parts.map(bare).filter(|item| !item.is_empty())
+}
+
+fn pair(item: &str) -> Option<(&str, &str)> {
+    item.split_once([':', '=']).map(|(key, value)| (bare(key), bare(value)))
+}
+
+fn read(item: &str) -> Result<(&'static str, Change)> {
+    let (typed, value) = pair(item).unwrap_or((item, ""));
+    let name = typed.replace('-', "_");
+    if let Some(key) = FOREIGN_KEYS.into_iter().find(|&key| key == name) {
+        return Ok((key, Change::Foreign(key)));
+    }
+    let Some((key, reader)) = KEYS.into_iter().find(|&(key, _)| key == name) else {
+        return Err(Error::setting(typed, unknown(&name)));
+    };
+    if value.is_empty() {
+        return Err(Error::setting(key, format!("has no value: write `{key}:VALUE`")));
+    }
+    let refuse = |why| Error::setting(key, format!("can't be `{}`: {why}", value.escape_debug()));
+    Ok((key, reader(value).map_err(refuse)?))
+}
+
+fn unknown(name: &str) -> String {
+    if name.starts_with(|c: char| c.is_ascii_digit()) {
+        return "is a number: a comma ends a setting, so write 0.5 and 1000 without one".into();
+    }
+    let known = KEYS.map(|(key, _)| key).into_iter().chain(FOREIGN_KEYS);
+    // What is cut short, such as `max_split`, is nearer to its key than to any short one.
+    let distance = |key: &&str| (!key.contains(name), edit_distance(name, key));
+    format!("is not known; the nearest is `{}`", known.min_by_key(distance).unwrap_or_default())
+}
+
+fn edit_distance(from: &str, to: &str) -> usize {
+    let mut row: Vec<_> = (0..=to.len()).collect();
+    for (done, old) in from.bytes().enumerate() {
+        let mut diagonal = std::mem::replace(&mut row[0], done + 1);
+        for (at, new) in to.bytes().enumerate() {
+            let best = (diagonal + usize::from(old != new)).min(row[at].min(row[at + 1]) + 1);
+            diagonal = std::mem::replace(&mut row[at + 1], best);
+        }
+    }
+    row[to.len()]
+}
+
+fn optional<T>(text: &str, read: fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
+    let is_absent = matches!(text, "none" | "auto" | "off" | "false" | "unlimited");
+    (!is_absent).then(|| read(text)).transpose()
+}
+
+fn backend(text: &str) -> Result<Change, String> {
+    match text {
+        "auto" => Ok(Change::Backend(None)),
+        "vmm" => Ok(Change::Backend(Some(Backend::Vmm))),
+        "fallback" => Ok(Change::Backend(Some(Backend::Fallback))),
+        "native" => Ok(Change::Foreign("backend:native")),
+        "cudamallocasync" => Ok(Change::Foreign("backend:cudaMallocAsync")),
+        _ => Err("expected auto, vmm or fallback".into()),
+    }
+}
+
+fn slack(text: &str) -> Result<Change, String> {
+    Ok(Change::Slack(match text {
+        "unlimited" => Slack::Unlimited,
+        "none" => Slack::Fraction(0.0),
+        _ => Slack::Fraction(fraction(text)?),
+    }))
+}
+
+fn divisions(text: &str) -> Result<Divisions, String> {
+    let list = text.strip_prefix('[').map(|rest| rest.strip_suffix(']').ok_or("expected `]`"));
+    let (mut by_size, mut above) = (Vec::new(), None);
+    match list.transpose()? {
+        None => above = optional(text, count)?,
+        Some(list) => {
+            for item in items(list) {
+                match pair(item).filter(|_| above.is_none()) {
+                    Some((">", steps)) => above = Some(count(steps)?),
+                    Some((mib, steps)) => by_size.push((mebibytes(mib)?, count(steps)?)),
+                    None => return Err("expected a list such as [256:2,512:4,>:8]".into()),
+                }
+            }
+        }
+    }
+    Divisions::new(&by_size, above).map_err(|why| format!("it {why}"))
+}
