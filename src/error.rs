@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::backend::FallbackReason;
 use crate::block::Block;
-use crate::units::Readable;
+use crate::units::{BLOCK_ALIGN, Readable};
 
 /// The result of the allocator's operations.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -111,6 +111,8 @@ pub struct OutOfMemory {
     pub device: usize,
     /// What was asked for.
     pub requested: usize,
+    /// The size of the block that it would have got.
+    pub rounded: usize,
     /// In blocks that have not been freed.
     pub live: usize,
     /// Held and free, and not waiting for another stream.
@@ -132,9 +134,13 @@ impl fmt::Display for OutOfMemory {
         let or = |bytes: Option<usize>, absent: &str| {
             bytes.map_or(absent.to_owned(), |bytes| Readable(bytes).to_string())
         };
+        let rounding = match self.rounded.saturating_sub(self.requested) {
+            ..BLOCK_ALIGN => String::new(),
+            _ => format!(", rounded up to {}", Readable(self.rounded)),
+        };
         write!(
             f,
-            "out of memory on device {}: asked for {}; live {}, cached {}, pending {}, \
+            "out of memory on device {}: asked for {}{rounding}; live {}, cached {}, pending {}, \
              in graphs {}, held {}; limit {}; free on the device {}",
             self.device,
             Readable(self.requested),

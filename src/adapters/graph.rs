@@ -35,8 +35,10 @@ struct Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(graph) = self.graph {
-            self.stream.allocator.lock().drop_graph(graph, self.stream.id);
+        if let Some(graph) = self.graph
+            && let Some(mut pools) = self.stream.allocator.lock_to_release()
+        {
+            pools.drop_graph(graph, self.stream.id);
         }
     }
 }

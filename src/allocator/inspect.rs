@@ -53,6 +53,9 @@ impl Allocator {
 }
 
 /// Keeps an [`Observer`] registered. It does not keep the allocator alive.
+///
+/// If another thread is dropping the allocator just as this is dropped, that thread makes the
+/// observer's last calls, perhaps a little later.
 #[derive(Debug)]
 #[must_use = "the observer leaves when this is dropped"]
 pub struct Registration {
@@ -71,7 +74,9 @@ impl Drop for Registration {
     fn drop(&mut self) {
         if let Some(allocator) = self.allocator.upgrade().map(Allocator) {
             // It may own streams or buffers, so it is dropped after the lock.
-            let _observer = allocator.lock().backing_mut().remove_observer(&self.failure);
+            let _observer = allocator
+                .lock_to_release()
+                .map(|mut pools| pools.backing_mut().remove_observer(&self.failure));
         }
     }
 }

@@ -8,8 +8,7 @@ mod stream;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread::{self, ThreadId};
-use std::{fmt, panic};
+use std::{fmt, panic, thread};
 
 pub use self::builder::Builder;
 pub use self::inspect::Registration;
@@ -18,7 +17,7 @@ pub use self::shortage::Remedy;
 pub(crate) use self::stream::sealed::Register;
 pub use self::stream::{Stream, StreamSource};
 use crate::backend::{Backend, FallbackReason};
-use crate::backing::{Backing, Kind, Mailbox};
+use crate::backing::{Backing, Caller, Kind, Mailbox};
 use crate::block::Block;
 use crate::driver::Device;
 use crate::error::{Error, Result};
@@ -65,7 +64,7 @@ struct Shared {
     has_history: AtomicBool,
     callback: Mutex<Option<Callback>>,
     /// The thread that is inside an observer, and so has the lock.
-    observing: Mailbox<ThreadId>,
+    observing: Mailbox<Caller>,
 }
 
 impl Shared {
@@ -219,18 +218,34 @@ impl Allocator {
 
     #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, Pools> {
-        self.0.pools.try_lock().ok().unwrap_or_else(|| self.wait_for_lock())
+        const OFFENCE: &str = "it used the allocator that it observes";
+        // This is caught where the observer was called.
+        self.lock_unless_observing(OFFENCE)
+            .unwrap_or_else(|| panic::resume_unwind(Box::new(OFFENCE)))
+    }
+
+    /// For a destructor, which must not unwind. With `None`, what it would give back is leaked.
+    #[inline]
+    pub(crate) fn lock_to_release(&self) -> Option<MutexGuard<'_, Pools>> {
+        self.lock_unless_observing("it dropped something of the allocator's, which is now leaked")
+    }
+
+    /// A thread that is inside an observer has the lock, and would wait for itself.
+    #[inline]
+    fn lock_unless_observing(&self, offence: &'static str) -> Option<MutexGuard<'_, Pools>> {
+        self.0.pools.try_lock().ok().or_else(|| self.wait_for_lock(offence))
     }
 
     /// An observer's panics are caught, so only a bug of ours could poison the lock.
     #[cold]
-    fn wait_for_lock(&self) -> MutexGuard<'_, Pools> {
-        let observing = *self.0.observing.open();
-        if observing.is_some_and(|thread| thread == thread::current().id()) {
-            // It would wait for itself. This is caught where the observer was called.
-            panic::resume_unwind(Box::new("it used the allocator that it observes"));
+    fn wait_for_lock(&self, offence: &'static str) -> Option<MutexGuard<'_, Pools>> {
+        if let Some(caller) = &mut *self.0.observing.open()
+            && caller.thread == thread::current().id()
+        {
+            caller.offence.get_or_insert(offence);
+            return None;
         }
-        self.0.pools.lock().unwrap_or_else(PoisonError::into_inner)
+        Some(self.0.pools.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     pub(crate) fn open_captures(&self) -> &AtomicUsize {

@@ -1,6 +1,6 @@
 //! What a request does when memory is short: it waits, and then asks the caller's callback.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::sync::{Arc, PoisonError};
 
 use super::Allocator;
@@ -26,7 +26,10 @@ pub enum Remedy {
 
 pub(super) type Callback = Arc<dyn Fn(&Allocator, &OutOfMemory) -> Remedy + Send + Sync>;
 
-thread_local!(static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
+thread_local! {
+    /// The allocators whose callbacks this thread is in.
+    static IN_CALLBACK: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
+}
 
 impl Allocator {
     /// Sets what is called before a request fails for lack of memory, in place of any earlier one.
@@ -60,16 +63,16 @@ impl Allocator {
         &self,
         attempt: impl Fn(&mut Pools) -> Result<Progress>,
     ) -> Result<Grant> {
-        let (mut least_taken, mut most_free, mut fruitless) = (usize::MAX, None, 0);
+        let (mut least, mut fruitless) = ([usize::MAX; 4], 0);
         let mut is_counted = false;
         loop {
             let figures = match self.wait_out(&attempt, &mut is_counted) {
                 Err(Error::OutOfMemory(figures)) => figures,
                 outcome => return outcome,
             };
-            let taken = figures.held - figures.cached;
-            let has_more_room = taken < least_taken || figures.device_free > most_free;
-            (least_taken, most_free) = (taken.min(least_taken), figures.device_free.max(most_free));
+            let pressure = pressure(&figures);
+            let has_more_room = pressure.iter().zip(least).any(|(&now, least)| now < least);
+            least = std::array::from_fn(|at| least[at].min(pressure[at]));
             fruitless = if has_more_room { 0 } else { fruitless + 1 };
             if fruitless == FRUITLESS_TRIES || self.ask_callback(&figures) == Remedy::Fail {
                 self.lock().stats_mut().num_ooms += 1;
@@ -108,15 +111,29 @@ impl Allocator {
 
         impl Drop for Leave {
             fn drop(&mut self) {
-                IS_IN_CALLBACK.set(false);
+                IN_CALLBACK.with_borrow_mut(Vec::pop);
             }
         }
 
-        let callback = self.0.callback.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let Some(callback) = callback.filter(|_| !IS_IN_CALLBACK.replace(true)) else {
-            return Remedy::Fail;
+        let enter = |inside: &RefCell<Vec<u64>>| {
+            let is_new = !inside.borrow().contains(&self.0.id);
+            is_new.then(|| inside.borrow_mut().push(self.0.id)).map(|()| Leave)
         };
-        let _leave = Leave;
-        callback(self, figures)
+        let callback = self.0.callback.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        match callback.zip(IN_CALLBACK.try_with(enter).ok().flatten()) {
+            Some((callback, _leave)) => callback(self, figures),
+            None => Remedy::Fail,
+        }
     }
+}
+
+/// What a callback can bring down. A new low in any of them is progress.
+fn pressure(figures: &OutOfMemory) -> [usize; 4] {
+    let &OutOfMemory { live, held, cached, limit, device_free, .. } = figures;
+    [
+        live,
+        held - cached,
+        usize::MAX - limit.unwrap_or(usize::MAX),
+        usize::MAX - device_free.unwrap_or(0),
+    ]
 }

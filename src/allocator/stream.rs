@@ -46,7 +46,9 @@ impl Clone for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        self.allocator.lock().leave_stream(self.id);
+        if let Some(mut pools) = self.allocator.lock_to_release() {
+            pools.leave_stream(self.id);
+        }
     }
 }
 

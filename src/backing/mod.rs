@@ -17,8 +17,8 @@ use std::time::Instant;
 
 use self::backlog::{Backlog, Undo};
 pub(crate) use self::chunks::Placement;
-pub(crate) use self::observers::Mailbox;
 use self::observers::Observers;
+pub(crate) use self::observers::{Caller, Mailbox};
 use self::units::{Memory, Unit};
 use crate::backend::{Backend, FallbackReason};
 use crate::driver::{Device, Driver, Outcome};

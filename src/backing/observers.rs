@@ -39,13 +39,19 @@ struct Listener {
     failure: Mailbox<String>,
 }
 
+/// The thread that is inside an observer.
+pub(crate) struct Caller {
+    pub thread: ThreadId,
+    /// What it has done that it must not.
+    pub offence: Option<&'static str>,
+}
+
 #[derive(Default)]
 pub(crate) struct Observers {
     listeners: Vec<Listener>,
     /// Mappings in the backlog that the listeners still believe in.
     going: Vec<Span>,
-    /// The thread that is inside an observer.
-    pub caller: Mailbox<ThreadId>,
+    pub caller: Mailbox<Caller>,
 }
 
 impl Observers {
@@ -100,22 +106,25 @@ impl Backing {
         mappings.sort_unstable();
         let granule = self.kind.granule();
         let runs = mappings.chunk_by(|low, high| low.end == high.start && self.can_join(low.end));
-        *self.observers.caller.open() = Some(thread::current().id());
         self.device.lend_context(|| {
             for range in runs.map(|run| MappedRange { chunks: run.to_vec(), granule }) {
-                listeners.iter_mut().for_each(|listener| listener.hear(&range, news));
+                listeners
+                    .iter_mut()
+                    .for_each(|listener| listener.hear(&range, news, &self.observers.caller));
             }
         });
-        *self.observers.caller.open() = None;
     }
 }
 
 impl Listener {
-    fn hear(&mut self, range: &MappedRange, news: News) {
+    fn hear(&mut self, range: &MappedRange, news: News, caller: &Mailbox<Caller>) {
+        *caller.open() = Some(Caller { thread: thread::current().id(), offence: None });
         // Showing and dropping the error are the observer's code too.
         let call = || news(&mut *self.observer, range).err().map(|error| error.to_string());
         let failure = panic::catch_unwind(AssertUnwindSafe(call));
-        if let Some(why) = failure.unwrap_or_else(|payload| Some(describe_panic(&*payload))) {
+        let failure = failure.unwrap_or_else(|payload| Some(describe_panic(payload)));
+        let offence = caller.open().take().and_then(|caller| caller.offence);
+        if let Some(why) = offence.map(String::from).or(failure) {
             self.failure
                 .open()
                 .get_or_insert_with(|| format!("at {:#x?}: {why}", range.addresses()));
@@ -123,7 +132,14 @@ impl Listener {
     }
 }
 
-fn describe_panic(payload: &(dyn Any + Send)) -> String {
+fn describe_panic(payload: Box<dyn Any + Send>) -> String {
     let owned = payload.downcast_ref::<String>().map(String::as_str);
-    format!("it panicked: {}", owned.or(payload.downcast_ref::<&str>().copied()).unwrap_or("?"))
+    match owned.or(payload.downcast_ref::<&str>().copied()) {
+        Some(message) => format!("it panicked: {message}"),
+        None => {
+            // Dropping it would run more of the observer's code.
+            std::mem::forget(payload);
+            "it panicked".into()
+        }
+    }
 }

@@ -5,7 +5,7 @@ use super::arguments::{DriverChoice, TargetArguments};
 use super::target::{describe_backend, refusal};
 use crate::allocator::Builder;
 use crate::driver::{Device, Granularity};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::units::Readable;
 
 pub(super) fn describe(arguments: &TargetArguments) -> Result<String, Failure> {
@@ -27,8 +27,10 @@ pub(super) fn describe(arguments: &TargetArguments) -> Result<String, Failure> {
     for ordinal in 0..count {
         lines.push(format!("\ndevice {ordinal}"));
         // One device that is busy or broken doesn't hide the others.
-        let facts = facts(builder.clone().device(ordinal));
-        let facts = facts.unwrap_or_else(|error| vec![("unusable", error.to_string())]);
+        let facts = match facts(builder.clone().device(ordinal)) {
+            Err(error @ Error::InvalidSetting { .. }) => return Err(refusal(error)),
+            facts => facts.unwrap_or_else(|error| vec![("unusable", error.to_string())]),
+        };
         lines.extend(facts.iter().map(|(name, fact)| format!("  {name:<13}{fact}")));
     }
     Ok(lines.join("\n"))

@@ -19,7 +19,7 @@ pub(super) fn check(arguments: &ReplayArguments) -> Result<(), Failure> {
         let problem = match resolve(path) {
             None => "is in a folder that doesn't exist",
             Some(_) if path.is_dir() => "is a folder",
-            Some(whole) if in_use.contains(&whole) => {
+            Some(whole) if in_use.iter().any(|other| is_same(other, &whole)) => {
                 "would overwrite another file of this command"
             }
             Some(_) if is_another_format && flag == "--plot" => "would be an SVG: name it .svg",
@@ -32,6 +32,14 @@ pub(super) fn check(arguments: &ReplayArguments) -> Result<(), Failure> {
         return Err(Failure(Status::BadInput, format!("{flag} {} {problem}", path.display())));
     }
     Ok(())
+}
+
+fn is_same(first: &Path, second: &Path) -> bool {
+    // Only plain files are opened to compare them: opening a pipe would block.
+    first == second
+        || first.is_file()
+            && second.is_file()
+            && same_file::is_same_file(first, second).unwrap_or(false)
 }
 
 /// The one name of a file, which need not exist yet.

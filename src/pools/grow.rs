@@ -185,7 +185,7 @@ impl Pools {
     /// Like [`Self::occupy`], in a segment that is new to the request's pool.
     fn occupy_segment(&mut self, mut site: Site, request: Request) -> Grant {
         let segment = self.blocks.map().span(site.near);
-        if self.policy.is_oversize(request.pool(), segment.len()) {
+        if self.is_oversize(site.near) {
             site.span.end = segment.end;
         }
         if request.pool().is_private() {

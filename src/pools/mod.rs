@@ -189,7 +189,7 @@ impl Pools {
         let Request { align, stream, .. } = request;
         let best = self.blocks.best_fit(pool, stream, request.len())?;
         let (id, span) = match best.span().first_aligned(request.len(), align) {
-            Some(span) if !self.policy.is_oversize(pool, best.len) => (best.id, span),
+            Some(span) if !self.is_oversize(best.id) => (best.id, span),
             _ => self.fit_unusually(pool, request, best)?,
         };
         let id = self.blocks.take(id, span, State::Live(stream));
@@ -208,11 +208,21 @@ impl Pools {
             |fit: Entry| Some((fit, fit.span().first_aligned(request.len(), request.align)?));
         let padded = || place(self.blocks.best_fit(pool, request.stream, request.padded_len())?);
         let (fit, span) = place(best).or_else(padded)?;
-        if !self.policy.is_oversize(pool, fit.len) {
+        if !self.is_oversize(fit.id) {
             return Some((fit.id, span));
         }
         let whole = Span { end: fit.span().end, ..span };
         self.policy.may_take_whole(request.padded_len(), fit.len).then_some((fit.id, whole))
+    }
+
+    /// Whether a free block must not be split, so that its segment can be given back. That is no
+    /// use once the segment has been split, or in a private pool.
+    #[inline]
+    fn is_oversize(&self, id: IntervalId) -> bool {
+        let map = self.blocks.map();
+        self.policy.max_split.is_some_and(|most| {
+            map.span(id).len() >= most && map.is_whole_chain(id) && !map.value(id).pool.is_private()
+        })
     }
 
     /// Counts an interval that has just become live.

@@ -32,7 +32,7 @@ pub(super) struct Policy {
     pub limit: Option<usize>,
     /// Above this many physical bytes, idle memory is given back.
     pub collect_above: Option<usize>,
-    max_split: Option<usize>,
+    pub max_split: Option<usize>,
     slack: Slack,
     chunk_size: Option<usize>,
     history: History,
@@ -53,13 +53,6 @@ impl Policy {
         let capacity = device_bytes.min(self.limit.unwrap_or(usize::MAX)) as f64;
         self.collect_above = settings.collection_threshold.map(|share| (capacity * share) as usize);
         self.max_split = settings.max_split_bytes().filter(|_| backend == Backend::Fallback);
-    }
-
-    /// Whether a free block of this size is never split. Splitting keeps a segment from being given
-    /// back, which a private pool's is not anyway.
-    #[inline]
-    pub fn is_oversize(&self, pool: Pool, len: usize) -> bool {
-        self.max_split.is_some_and(|most| len >= most && !pool.is_private())
     }
 
     /// Whether a request may have all of an oversize block: its own segment would be one too.

@@ -7,6 +7,7 @@ use crate::backend::Backend;
 use crate::error::{DriverError, Error, OutOfMemory, Result, code};
 use crate::snapshot::Action;
 use crate::streams::StreamId;
+use crate::units::MAX_BYTES;
 
 impl Pools {
     /// Serves a request that the fast path could not.
@@ -66,9 +67,7 @@ impl Pools {
             // Neighbours that differ in their fences have not merged, and may serve together.
             .or_else(|| {
                 let site = Site::find(&self.blocks, request).filter(|site| site.missing == 0)?;
-                let segment_len = self.blocks.chain_of(site.near).span.len();
-                let may_split = !self.policy.is_oversize(request.pool(), segment_len);
-                may_split.then(|| self.occupy(site, request))
+                (!self.is_oversize(site.near)).then(|| self.occupy(site, request))
             })
     }
 
@@ -84,6 +83,7 @@ impl Pools {
         Error::OutOfMemory(OutOfMemory {
             device: self.backing.device.ordinal,
             requested,
+            rounded: self.settings.divisions.round(requested.min(MAX_BYTES)).max(requested),
             live,
             cached: held - live - pending - in_graphs,
             pending,

@@ -4,8 +4,8 @@ use std::fmt;
 
 use crate::units::{BLOCK_ALIGN, MIB};
 
-/// From 1 MiB to 32 GiB. The first serves all smaller sizes too, and the last all larger ones.
-const OCTAVES: usize = 16;
+/// From 1 MiB to beyond any device. The first serves all smaller sizes too.
+const OCTAVES: usize = 24;
 
 /// The number of steps for each power of two. As in PyTorch, 1 rounds nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -15,7 +15,7 @@ const KEYS: [(&str, Reader); 11] = [
     ("limit", |text| optional(text, size).map(Change::Limit)),
     ("slack", slack),
     ("chunk_size", |text| optional(text, size).map(Change::ChunkSize)),
-    ("history", |text| optional(text, count).map(|it| Change::History(it.unwrap_or(0)))),
+    ("history", history),
     ("backtraces", |text| switch(text).map(Change::Backtraces)),
     ("roundup_power2_divisions", |text| divisions(text).map(Change::Divisions)),
     ("per_process_memory_fraction", |text| fraction(text).map(Change::MemoryFraction)),
@@ -46,7 +46,9 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Change>> {
         return Err(Error::setting(start, format!("starts a text of over {MAX_BYTES} bytes")));
     }
     let mut changes: Vec<(&str, Change)> = Vec::new();
-    for item in items(unwrapped(&text.to_lowercase())) {
+    let text = text.to_lowercase();
+    let lines = text.split(['\n', '\r']).filter(|line| !bare(line).starts_with('#'));
+    for item in items(&Vec::from_iter(lines).join("\n")) {
         let (key, change) = read(item)?;
         change.check()?;
         match changes.iter().find(|(_, earlier)| earlier.contradicts(&change)) {
@@ -73,10 +75,14 @@ impl Change {
     }
 }
 
-/// Without what a shell or an `.env` file may leave around it: quotes, and the variable's name.
-fn unwrapped(text: &str) -> &str {
-    let assigned = text.split_once('=').filter(|(name, _)| name.trim_end().ends_with("_conf"));
-    bare(assigned.map_or(text, |(_, value)| value))
+/// Without the variable's name, which a line from a shell or an `.env` file starts with.
+fn unassigned(item: &str) -> &str {
+    let is_variable = |name: &str| {
+        let name = name.strip_prefix("export ").unwrap_or(name).trim();
+        name.ends_with("_conf")
+            && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_')
+    };
+    item.split_once('=').filter(|(name, _)| is_variable(name)).map_or(item, |(_, rest)| bare(rest))
 }
 
 fn bare(text: &str) -> &str {
@@ -90,7 +96,7 @@ fn items(text: &str) -> impl Iterator<Item = &str> {
         is_in_list = c == '[' || is_in_list && c != ']';
         !is_in_list && matches!(c, ',' | ';' | '\n')
     });
-    parts.map(bare).filter(|item| !item.is_empty())
+    parts.map(bare).map(unassigned).filter(|item| !item.is_empty())
 }
 
 fn pair(item: &str) -> Option<(&str, &str)> {
@@ -101,6 +107,9 @@ fn read(item: &str) -> Result<(&'static str, Change)> {
     let (typed, value) = pair(item).unwrap_or((item, ""));
     let name = typed.replace('-', "_");
     if let Some(key) = FOREIGN_KEYS.into_iter().find(|&key| key == name) {
+        if value.contains([':', '=', '[']) {
+            return Err(Error::setting(key, "runs into the next: put a comma between settings"));
+        }
         return Ok((key, Change::Foreign(key)));
     }
     let Some((key, reader)) = KEYS.into_iter().find(|&(key, _)| key == name) else {
@@ -149,6 +158,14 @@ fn backend(text: &str) -> Result<Change, String> {
         "cudamallocasync" => Ok(Change::Foreign("backend:cudaMallocAsync")),
         _ => Err("expected auto, vmm or fallback".into()),
     }
+}
+
+fn history(text: &str) -> Result<Change, String> {
+    Ok(Change::History(match text {
+        "unlimited" => usize::MAX,
+        "none" | "off" | "false" => 0,
+        _ => count(text)?,
+    }))
 }
 
 fn slack(text: &str) -> Result<Change, String> {

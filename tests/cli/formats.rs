@@ -88,7 +88,7 @@ fn an_rmm_log_reads_the_same_however_it_is_saved() {
         LOG.replace("104857600", "\"104,857,600\"").replace("1048576,", "1048576.0,"),
         format!("sep=,\nMy job, run 3\n\n{LOG}"),
         format!("{header}\n{header}\n# a remark\n{rows}\0\0\0"),
-        LOG.trim_end().into(),
+        LOG.replace("104857600", "\"104,857,600.000\"") + "# run 2,\"big\n",
     ];
     let expected = report(LOG);
     for file in resaved(LOG).into_iter().chain(edited.map(String::into_bytes)) {
@@ -105,6 +105,9 @@ fn a_log_that_is_cut_anywhere_in_its_last_line_loses_only_that() {
         assert_eq!(outcome.json()["peak_requested_bytes"], 300 * MIB);
         assert!(outcome.stderr.contains("cut short in line 8"), "{}", outcome.stderr);
     }
+    let outcome = replay_bytes(whole.as_bytes(), "--json");
+    assert_eq!(outcome.json()["allocations"], 4);
+    assert!(outcome.stderr.contains("last value may be cut short"), "{}", outcome.stderr);
 }
 
 #[test]
@@ -117,6 +120,10 @@ fn a_bad_line_of_a_log_is_located() {
         ),
         ("104857600", "512.000", "may or may not be in thousands"),
         ("104857600", "-5", "line 2 has the Size `-5`, which is not a whole number"),
+        ("104857600", "104,857,600", "line 2 has more than the header's 6 values"),
+        ("0x0\n12", "0x012", "line 2 has more than"),
+        ("11,14:21:20.000300", "11,\"14:21:20.000300", "quote opens on an earlier line"),
+        ("104857600", "\"1,048.576\"", "not a whole number"),
         ("104857600", "1.5", "not a whole number"),
         ("104857600,0x0", "104857600", "line 2 has no Stream"),
         ("0x7f2000000000", "here", "line 6 has the Pointer `here`, which is not a number in hex"),

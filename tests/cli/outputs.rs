@@ -93,8 +93,10 @@ fn a_history_with_next_to_nothing_in_it_can_be_plotted() {
 #[test]
 fn a_path_that_would_fail_or_destroy_is_refused_first() {
     let folder = folder_with("job");
+    fs::hard_link(folder.path().join("job"), folder.path().join("link")).unwrap();
     for (flags, cause) in [
         ("--snapshot-out ./job", "would overwrite"),
+        ("--plot link", "would overwrite"),
         ("--snapshot-out same --plot same", "would overwrite"),
         ("--plot absent/job.svg", "folder that doesn't exist"),
         ("--plot .", "is a folder"),
@@ -103,6 +105,6 @@ fn a_path_that_would_fail_or_destroy_is_refused_first() {
     ] {
         replay_in(&folder, "job", flags).assert_refused(2, cause);
     }
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
     assert_eq!(fs::read(folder.path().join("job")).unwrap(), pickle(&mid_run()));
 }

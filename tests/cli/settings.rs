@@ -52,5 +52,7 @@ fn info_says_what_each_device_would_get_and_why() {
         let words = Vec::from_iter(outcome.stdout.split_whitespace()).join(" ");
         assert!(outcome.status == Some(0) && words.contains(expected), "{words}");
     }
+    run(cuvmm().args(["info", "--driver=sim", "--config=chunk_size:1T"]))
+        .assert_refused(2, "`chunk_size`");
     run(cuvmm().args(["info", "--driver", "cuda"])).assert_refused(2, "CUDA");
 }

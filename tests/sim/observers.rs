@@ -110,9 +110,10 @@ fn one_that_outlives_the_allocator_drops_all_even_if_the_memory_is_leaked() {
 #[test]
 fn one_that_fails_panics_or_calls_back_corrupts_nothing() {
     type Mishap = fn(&Allocator) -> ObserverResult;
-    let mishaps: [(Mishap, _); 3] = [
+    let mishaps: [(Mishap, _); 4] = [
         (|_| Err("no more keys".into()), "no more keys"),
         (|_| std::panic::resume_unwind(Box::new("oops")), "it panicked: oops"),
+        (|allocator| std::panic::resume_unwind(Box::new(allocator.backend())), "it panicked"),
         (|allocator| Ok(allocator.trim().map(drop)?), "it used the allocator that it observes"),
     ];
     for (backend, (mishap, words)) in
@@ -149,4 +150,20 @@ fn one_may_own_a_stream_of_the_allocator_and_has_its_context() {
     }));
     rig.cycle(8, &rig.lane());
     registration.check().unwrap();
+}
+
+#[test]
+fn one_that_drops_streams_or_throws_one_only_leaks_them() {
+    let sim = SimDriver::default();
+    let allocator = Allocator::builder().simulated(&sim).build().unwrap();
+    let mut streams = Vec::from([0; 3].map(|_| allocator.default_stream()));
+    let registration = allocator.observe(Hook(move |_, _: &MappedRange| {
+        let thrown = streams.pop();
+        streams.clear();
+        std::panic::resume_unwind(Box::new(thrown))
+    }));
+    let block = allocator.allocate(GIB, &allocator.default_stream()).unwrap();
+    assert!(registration.check().unwrap_err().to_string().ends_with("which is now leaked"));
+    allocator.free(block).unwrap();
+    assert_eq!((allocator.trim().unwrap(), allocator.audit()), (GIB, Ok(())));
 }

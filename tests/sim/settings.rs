@@ -41,6 +41,11 @@ fn each_setting_is_the_same_by_builder_and_by_text() {
         (new().slack(Slack::Unlimited), "slack:unlimited"),
         (new().chunk_size(32 * MIB), "chunk_size:32MiB"),
         (new().history(1000), "history:1000"),
+        (new().config("history:unlimited"), "history:18446744073709551615"),
+        (
+            new().roundup_power2_divisions_by_size(&[(32768, 2)], 8),
+            "roundup_power2_divisions:[32768:2,>:8]",
+        ),
         (new().roundup_power2_divisions(4), "roundup_power2_divisions:4"),
         (
             new().roundup_power2_divisions_by_size(&[(64, 8), (256, 2)], 4),
@@ -62,6 +67,7 @@ fn a_text_is_taken_as_people_type_it() {
         " LIMIT : 512 mib , Slack: 5% ,Max_Split_Size_MB:1G, ",
         "\u{feff}limit=0.5G;slack=5e-2\r\nmax-split-size-mb=1_024\r\n",
         "'limit:536870912,,slack:.05,limit:512M,max_split_size_mb:1024.0,expandable_segments:True'",
+        "limit:512M\r# CUVMM_CONF=limit:2GiB\rslack:5%,PYTORCH_ALLOC_CONF=max_split_size_mb:1024",
         "export PYTORCH_CUDA_ALLOC_CONF=\"limit:512Mi,slack:0.05,max_split_size_mb:1024\"",
     ] {
         let expected = "limit:512MiB,slack:0.05,max_split_size_mb:1024";
@@ -81,6 +87,7 @@ fn what_cannot_apply_is_refused_by_name() {
         ("limit", "`limit` has no value"),
         ("limit:8 gigs", "`limit` can't be `8 gigs`: `gigs` is not a unit"),
         ("limit:8G slack:0", "`limit` can't be"),
+        ("pinned_use_cuda_host_register:True limit:1G", "runs into the next"),
         ("slack:0,05", "`05` is a number: a comma ends a setting"),
         ("limit:1G,limit:2G", "`limit` is given twice"),
         ("backend:vmm,expandable_segments:false", "`expandable_segments` contradicts `backend`"),
@@ -218,4 +225,21 @@ fn an_oversize_segment_is_never_split() {
 
     // Its segment is 100 MiB, and must serve it again.
     assert_eq!(rig.cycle(99 * MIB, &lane), rig.cycle(99 * MIB, &lane));
+}
+
+#[test]
+fn a_segment_that_is_already_split_stays_of_use() {
+    let rig = rig("backend:fallback,limit:1G");
+    let lane = rig.lane();
+    rig.cycle(GIB, &lane);
+    let _survivor = rig.take(4 * MIB, &lane);
+    rig.configure("max_split_size_mb:64").unwrap();
+    [512, 10 * MIB, 500 * MIB].into_iter().for_each(|bytes| _ = rig.cycle(bytes, &lane));
+}
+
+#[test]
+fn a_request_that_fails_for_its_rounding_says_so() {
+    let rig = rig("roundup_power2_divisions:2");
+    let message = rig.refused(65 * GIB, &rig.lane()).to_string();
+    assert!(message.contains("asked for 65.00 GiB, rounded up to 96.00 GiB;"), "{message}");
 }

@@ -123,11 +123,29 @@ fn the_callback_can_free_memory_bit_by_bit_and_have_retries() {
                 allocator.free(block).map(|()| Remedy::Retry).unwrap()
             })
         });
-        rig.cycle(512 * MIB, &lane);
+        // What is freed on another stream is not even cached for this one.
+        rig.cycle(512 * MIB, &rig.lane());
         assert_eq!((rig.stats().allocation.all.current, rig.stats().num_ooms), (4, 0));
         assert!(rig.stats().num_alloc_retries >= 16);
         assert_eq!((rig.refused(GIB, &lane).live, rig.stats().num_ooms), (0, 1));
     }
+}
+
+#[test]
+fn the_callback_can_raise_the_limit_or_turn_to_another_allocator() {
+    let (other, rig) =
+        (Rig::with(Allocator::builder().limit(GIB)), Rig::with(Allocator::builder().limit(GIB)));
+    other.on_out_of_memory(|allocator, figures| {
+        allocator.configure(&format!("limit:{}", figures.limit.unwrap() + GIB)).unwrap();
+        Remedy::Retry
+    });
+    let spill = other.clone();
+    rig.on_out_of_memory(move |_, figures| {
+        let _spilt = spill.allocate(figures.requested, &spill.default_stream()).unwrap();
+        Remedy::Fail
+    });
+    rig.refused(12 * GIB, &rig.lane());
+    assert_eq!(other.held(), 12 * GIB);
 }
 
 #[test]

@@ -242,16 +242,16 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        if *self.is_forfeit.get_mut() {
+        if *self.is_forfeit.get_mut() || self.block.is_empty() {
             return;
         }
         let allocator = &self.home.stream.allocator;
         let events = self.visits.take_events().map(|event| adopt(allocator.open_device(), event));
         let unfinished: Vec<_> = events.filter(|event| event.has_passed() != Ok(true)).collect();
-        if !unfinished.is_empty() {
-            allocator.lock().free_after(self.block.id(), unfinished);
-        } else if !self.block.is_empty() {
-            allocator.lock().free(self.block.id());
+        match allocator.lock_to_release() {
+            Some(mut pools) if unfinished.is_empty() => pools.free(self.block.id()),
+            Some(mut pools) => pools.free_after(self.block.id(), unfinished),
+            None => {}
         }
     }
 }

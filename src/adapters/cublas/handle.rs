@@ -82,7 +82,9 @@ impl Deref for Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        self.memory.allocator().release_cublas_workspaces(*self.blas.handle());
+        if let Some(mut pools) = self.memory.allocator().lock_to_release() {
+            pools.release_workspaces(|owner, _| owner == self.blas.handle().addr());
+        }
     }
 }
 

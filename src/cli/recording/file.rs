@@ -6,6 +6,7 @@ use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
 
+use super::input::Input;
 use super::{Problem, rmm};
 use crate::cli::Progress;
 use crate::units::Readable;
@@ -25,9 +26,8 @@ pub(super) enum Format {
     Rmm(rmm::Header),
 }
 
-/// All of it is unpacked first, so that a file that is damaged or too large is refused early. Text
-/// comes as UTF-8, with no byte-order mark.
-pub(super) fn read(path: &Path, progress: &mut Progress) -> Result<(Format, Vec<u8>), Problem> {
+/// All of it is unpacked first, so that a file that is damaged or too large is refused early.
+pub(super) fn read(path: &Path, progress: &mut Progress) -> Result<(Format, Input), Problem> {
     let file = File::open(path).map_err(|error| format!("can't be opened: {error}"))?;
     if file.metadata().is_ok_and(|metadata| metadata.len() > MAX_BYTES as u64) {
         return Err(too_large());
@@ -41,13 +41,13 @@ pub(super) fn read(path: &Path, progress: &mut Progress) -> Result<(Format, Vec<
             continue;
         }
         let format = recognise(&as_utf8(head.clone()))?;
-        return Ok((format, as_utf8(read_to_limit(head, input, progress)?)));
+        return Ok((format, read_to_limit(head, input, progress)?));
     }
     Err(format!("is gzipped more than {MAX_GZIP_LAYERS} times over"))
 }
 
 /// PowerShell and spreadsheets save text as UTF-16. What has no byte-order mark stays as it is.
-fn as_utf8(mut bytes: Vec<u8>) -> Vec<u8> {
+pub(super) fn as_utf8(mut bytes: Vec<u8>) -> Vec<u8> {
     let unit: fn([u8; 2]) -> u16 = match bytes[..] {
         [0xff, 0xfe, ..] => u16::from_le_bytes,
         [0xfe, 0xff, ..] => u16::from_be_bytes,
@@ -62,17 +62,20 @@ fn as_utf8(mut bytes: Vec<u8>) -> Vec<u8> {
 }
 
 fn read_to_limit(
-    mut bytes: Vec<u8>,
-    mut input: impl Read,
+    mut piece: Vec<u8>,
+    mut rest: impl Read,
     progress: &mut Progress,
-) -> Result<Vec<u8>, Problem> {
-    while input.by_ref().take(PIECE_BYTES).read_to_end(&mut bytes).map_err(describe)? > 0 {
-        if bytes.len() > MAX_BYTES {
+) -> Result<Input, Problem> {
+    let mut input = Input::default();
+    while !piece.is_empty() {
+        input.push(std::mem::replace(&mut piece, Vec::with_capacity(PIECE_BYTES as usize)));
+        if input.len() > MAX_BYTES {
             return Err(too_large());
         }
-        progress.update(|| format!("read {} of the file", Readable(bytes.len())));
+        progress.update(|| format!("read {} of the file", Readable(input.len())));
+        rest.by_ref().take(PIECE_BYTES).read_to_end(&mut piece).map_err(describe)?;
     }
-    Ok(bytes)
+    Ok(input)
 }
 
 fn describe(error: io::Error) -> Problem {

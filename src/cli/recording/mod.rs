@@ -2,6 +2,7 @@
 
 mod file;
 mod history;
+mod input;
 mod json;
 mod pickle;
 mod records;
@@ -47,21 +48,21 @@ impl Trace {
     /// Reads the history of `device`, or of the first device that has one.
     pub fn read(path: &Path, device: Option<usize>) -> Result<Self, Problem> {
         let progress = &mut Progress::start();
-        let (format, bytes) = file::read(path, progress)?;
+        let (format, input) = file::read(path, progress)?;
         let tree = match format {
-            Format::Pickle => pickle::parse(&bytes, progress)?,
-            Format::Json => json::parse(&bytes, progress)?,
+            Format::Pickle => pickle::parse(input, progress)?,
+            Format::Json => json::parse(&file::as_utf8(input.into_rest()), progress)?,
             Format::Rmm(_) if device.is_some_and(|device| device > 0) => {
                 return Err("is an RMM log, which is of one device: leave out --device".into());
             }
             Format::Rmm(header) => {
-                let (records, warning) = rmm::parse(&bytes, &header, progress)?;
+                let (records, warning) =
+                    rmm::parse(&file::as_utf8(input.into_rest()), &header, progress)?;
                 let mut trace = history::to_trace(&records)?;
                 trace.warnings.extend(warning);
                 return Ok(trace);
             }
         };
-        drop(bytes);
         let records = Records::extract(&tree, device)?;
         drop(tree);
         history::to_trace(&records)

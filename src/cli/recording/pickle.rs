@@ -5,6 +5,7 @@
 //! code are refused.
 
 use super::Problem;
+use super::input::Input;
 use super::tree::{Tree, Value};
 use crate::cli::Progress;
 use crate::units::Readable;
@@ -15,7 +16,7 @@ const MAX_STACK: usize = 1 << 20;
 /// Progress is shown between batches of this many opcodes.
 const BATCH: usize = 1 << 16;
 
-pub(super) fn parse(input: &[u8], progress: &mut Progress) -> Result<Tree, Problem> {
+pub(super) fn parse(input: Input, progress: &mut Progress) -> Result<Tree, Problem> {
     let (tree, stack, marks, memo) = Default::default();
     let mut machine = Machine { input, tree, stack, marks, memo };
     let mut opcodes = 0usize;
@@ -26,23 +27,22 @@ pub(super) fn parse(input: &[u8], progress: &mut Progress) -> Result<Tree, Probl
             progress.update(|| format!("{left} of the snapshot left to parse"));
         }
     }
-    if !machine.input.iter().all(|&byte| byte == 0 || byte.is_ascii_whitespace()) {
+    machine.tree.root = machine.pop()?;
+    if !machine.input.into_rest().iter().all(|&byte| byte == 0 || byte.is_ascii_whitespace()) {
         return Err("has more data after its pickle; it must hold one snapshot".into());
     }
-    machine.tree.root = machine.pop()?;
     Ok(machine.tree)
 }
 
-struct Machine<'a> {
-    /// What has not been read yet.
-    input: &'a [u8],
+struct Machine {
+    input: Input,
     tree: Tree,
     stack: Vec<Value>,
     marks: Vec<usize>,
     memo: Vec<Value>,
 }
 
-impl<'a> Machine<'a> {
+impl Machine {
     /// Runs one opcode, named as in Python's `pickletools`. Says whether there are more.
     fn step(&mut self) -> Result<bool, Problem> {
         match self.unsigned::<1>()? as u8 {
@@ -103,9 +103,8 @@ impl<'a> Machine<'a> {
         action(self, operand)
     }
 
-    fn take(&mut self, len: u64) -> Result<&'a [u8], Problem> {
-        let taken = self.input.split_off(..len as usize);
-        taken.ok_or_else(|| "is cut short: it ends in the middle of the pickle".into())
+    fn take(&mut self, len: u64) -> Result<&[u8], Problem> {
+        self.input.take(len as usize).ok_or_else(cut_short)
     }
 
     fn unsigned<const N: usize>(&mut self) -> Result<u64, Problem> {
@@ -132,7 +131,7 @@ impl<'a> Machine<'a> {
     }
 
     fn text(&mut self, len: u64) -> Result<(), Problem> {
-        let text = self.take(len)?;
+        let text = self.input.take(len as usize).ok_or_else(cut_short)?;
         self.stack.push(self.tree.add_text(text)?);
         Ok(())
     }
@@ -161,7 +160,10 @@ impl<'a> Machine<'a> {
             Value::Dict(index) if count.is_multiple_of(2) => index,
             _ => return Err(damaged("items are added to something that can't hold them")),
         };
-        self.tree.extend(index, self.stack.drain(below + 1..).as_slice())
+        // References to frames are most of a real file, and no use to a replay.
+        let key = below.checked_sub(1).and_then(|at| self.tree.text(self.stack[at]));
+        let (is_frames, items) = (key == Some(b"frames"), self.stack.drain(below + 1..));
+        if is_frames { Ok(()) } else { self.tree.extend(index, items.as_slice()) }
     }
 
     fn since_mark(&mut self) -> Result<usize, Problem> {
@@ -188,6 +190,10 @@ impl<'a> Machine<'a> {
     fn pop(&mut self) -> Result<Value, Problem> {
         self.stack.pop().ok_or_else(underflow)
     }
+}
+
+fn cut_short() -> Problem {
+    "is cut short: it ends in the middle of the pickle".into()
 }
 
 fn damaged(how: &str) -> Problem {

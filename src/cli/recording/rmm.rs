@@ -21,6 +21,7 @@ pub(super) struct Header {
     offset: usize,
     lines_above: usize,
     separator: u8,
+    width: usize,
     /// Of each of [`COLUMNS`].
     places: [Option<usize>; 4],
 }
@@ -36,7 +37,13 @@ impl Header {
                     .map(|it| names().position(|name| name.eq_ignore_ascii_case(it.as_bytes())));
                 if places.iter().flatten().count() >= 2 {
                     let lines_above = count_lines(&head[..offset]);
-                    return Some(Self { offset, lines_above, separator, places });
+                    return Some(Self {
+                        offset,
+                        lines_above,
+                        separator,
+                        width: names().count(),
+                        places,
+                    });
                 }
             }
             offset += line.len();
@@ -63,15 +70,19 @@ pub(super) fn parse(
         return Err(format!("has a line that is over the limit of {MAX_LINE_BYTES} bytes"));
     }
     let mut builder = ReaderBuilder::new();
-    let mut reader =
-        builder.delimiter(header.separator).flexible(true).trim(Trim::All).from_reader(text);
+    let mut reader = builder
+        .delimiter(header.separator)
+        .comment(Some(b'#'))
+        .flexible(true)
+        .trim(Trim::All)
+        .from_reader(text);
     let (mut row, mut events, mut warning, mut rows) = (ByteRecord::new(), Vec::new(), None, 0u64);
     while reader.read_byte_record(&mut row).map_err(|error| format!("can't be read: {error}"))? {
         rows += 1;
         if rows.is_multiple_of(BATCH) {
             progress.update(|| format!("parsed {rows} lines of the log"));
         }
-        let why = match event(&row, places) {
+        let why = match check_shape(&row, header.width).and_then(|()| event(&row, places)) {
             Ok(event) => {
                 events.extend(event);
                 continue;
@@ -80,16 +91,37 @@ pub(super) fn parse(
         };
         let (done, rest) = text.split_at(reader.position().byte() as usize);
         let line = header.lines_above + count_lines(done.trim_ascii_end()) + 1;
-        let is_one_line = !row.as_slice().iter().any(|byte| b"\r\n".contains(byte));
-        if !(rest.is_empty() && is_one_line) || done.ends_with(b"\n") || done.ends_with(b"\r") {
+        if !rest.is_empty() || ends_a_line(done) || spans_lines(&row) {
             return Err(format!("line {line} {why}"));
         }
         warning = Some(format!("the log is cut short in line {line}, which is left out"));
+    }
+    if warning.is_none() && !ends_a_line(text) {
+        warning = Some("the log's last line has no end, so its last value may be cut short".into());
     }
     if events.is_empty() {
         return Err("is an RMM log with no allocation in it".into());
     }
     Ok((Records { device: None, events, final_blocks: Vec::new(), final_reserved: None }, warning))
+}
+
+fn ends_a_line(text: &[u8]) -> bool {
+    text.ends_with(b"\n") || text.ends_with(b"\r")
+}
+
+fn spans_lines(row: &ByteRecord) -> bool {
+    row.as_slice().iter().any(|byte| b"\r\n".contains(byte))
+}
+
+/// Either fault would hide values or whole lines.
+fn check_shape(row: &ByteRecord, width: usize) -> Result<(), Problem> {
+    if spans_lines(row) {
+        return Err("ends a value whose quote opens on an earlier line".into());
+    }
+    if row.iter().skip(width).any(|field| !field.is_empty()) {
+        return Err(format!("has more than the header's {width} values"));
+    }
+    Ok(())
 }
 
 /// Of any system's line ends.
@@ -153,13 +185,17 @@ fn bytes(text: &str) -> Result<u64, &'static str> {
     if text.contains("E+") || text.contains("e+") {
         return Err("which a spreadsheet has rounded: use RMM's own file");
     }
-    let mut groups: Vec<_> =
-        text.split(|c: char| ".,'’_".contains(c) || c.is_whitespace()).collect();
+    let is_mark = |c: char| ".,'’_".contains(c) || c.is_whitespace();
+    let (mut groups, marks): (Vec<_>, Vec<_>) =
+        (text.split(is_mark).collect(), text.matches(is_mark).collect());
+    let ends_in_another_mark = marks.first() != marks.last();
     match groups[..] {
         [_, "000"] if text.contains(['.', ',']) => {
             return Err("which may or may not be in thousands: write plain digits");
         }
         [_, .., "0" | "00"] => groups.truncate(groups.len() - 1),
+        [.., "000"] if ends_in_another_mark => groups.truncate(groups.len() - 1),
+        _ if ends_in_another_mark => return Err("which is not a whole number of bytes"),
         _ => {}
     }
     let is_grouped = groups[1..].iter().all(|group| group.len() == 3) && groups[0].len() <= 3;

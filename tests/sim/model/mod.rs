@@ -81,7 +81,10 @@ impl Model {
             Step::Recycle(which) => {
                 let before = self.rig.stats().chunks;
                 let which = which.index(self.live.len());
-                let is_plain = self.live[which].origin == Origin::Plain;
+                let Live { origin, extent, .. } = self.live[which];
+                let is_plain = origin == Origin::Plain
+                    && self.machine.rounded(extent.requested) <= extent.size
+                    && self.machine.max_split_mib.is_none();
                 let (lane, bytes) = self.free(which);
                 // A small block that was lodged in the large pool is not asked for there again.
                 let is_sure = is_plain && bytes > MIB && !self.is_faulty;
@@ -112,6 +115,18 @@ impl Model {
                 assert!(launched.is_ok() || self.is_faulty);
             }
             Step::DropGraph(which) => drop(self.graphs.swap_remove(which.index(self.graphs.len()))),
+            Step::Configure(Machine { divisions, collects_garbage, max_split_mib, .. }) => {
+                let max_split_mib = max_split_mib.filter(|_| self.machine.backend != Backend::Vmm);
+                self.machine =
+                    Machine { divisions, collects_garbage, max_split_mib, ..self.machine };
+                let threshold = if collects_garbage { "0.5" } else { "none" };
+                let max_split = max_split_mib.map_or("none".into(), |mib| mib.to_string());
+                let text = format!(
+                    "roundup_power2_divisions:{divisions},max_split_size_mb:{max_split},\
+                     garbage_collection_threshold:{threshold}"
+                );
+                self.rig.configure(&text).unwrap();
+            }
             Step::ResetPeaks => {
                 self.rig.reset_peak_stats();
                 self.shadow.reset_peaks();

@@ -38,6 +38,8 @@ pub enum Step {
     Capture(Script),
     Launch(Index),
     DropGraph(Index),
+    /// Changes the settings that came from PyTorch.
+    Configure(Machine),
     ResetPeaks,
     ResetTotals,
     /// One observer leaves, and another joins.
@@ -200,6 +202,7 @@ pub fn steps() -> impl Strategy<Value = Step> {
         3 => any::<Index>().prop_map(Step::Launch),
         3 => any::<Index>().prop_map(Step::DropGraph),
         2 => select(vec![Step::ResetPeaks, Step::ResetTotals, Step::SwapObserver]),
+        1 => machines().prop_map(Step::Configure),
         1 => faults.prop_map(Step::Inject),
         4 => Just(Step::Heal),
     ]
