@@ -1,6 +1,6 @@
-//! What it costs to look at the allocator: `cargo bench --features sim,backtrace --bench inspection`.
+//! What it costs to look at the allocator. None of it calls a driver, so the simulated one will do.
 //!
-//! None of this calls a driver, so the simulated one will do.
+//! `cargo bench --features sim,backtrace --bench inspection`
 
 use std::hint::black_box;
 use std::time::Instant;

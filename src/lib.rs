@@ -2,7 +2,8 @@
 //!
 //! cuvmm reserves addresses and maps physical chunks into them on demand. When free memory is in
 //! the wrong place, it moves the chunks instead of creating more, with no copy and without touching
-//! a live pointer. Where the driver has no virtual memory management, it falls back to `cuMemAlloc`.
+//! a live pointer. Where the driver has no virtual memory management, it falls back to
+//! `cuMemAlloc`.
 //!
 //! Start at [`Allocator`], and at [`StreamAllocator`] for typed buffers that work with cudarc. The
 //! feature `cublas` adds a wrapper for cudarc's `CudaBlas`, `backtrace` puts backtraces into the

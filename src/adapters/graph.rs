@@ -82,11 +82,13 @@ impl Graph {
     /// The graph holds addresses, and the compiler sees none of them.
     ///
     /// - All that the captured work used must still exist. Of its own allocator's memory, the graph
-    ///   keeps its pool, cuBLAS workspaces, the [`Buffer`](crate::Buffer)s that were handed to cudarc
-    ///   during the capture, and blocks that were freed or [recorded](Allocator::record_stream) on a
-    ///   stream in it. It keeps no other memory, and no modules or cuBLAS handles.
+    ///   keeps its pool, cuBLAS workspaces, the [`Buffer`](crate::Buffer)s that were handed to
+    ///   cudarc during the capture, and blocks that were freed or
+    ///   [recorded](Allocator::record_stream) on a stream in it. It keeps no other memory, and no
+    ///   modules or cuBLAS handles.
     /// - The launch is ordered only with its own stream. Work elsewhere that uses the same memory,
-    ///   or a workspace of a stream that was forked into the capture, must be ordered by the caller.
+    ///   or a workspace of a stream that was forked into the capture, must be ordered by the
+    ///   caller.
     /// - What it overwrites of [a later graph in its pool](Self::capture_in_same_pool) must not be
     ///   read before it has been written again.
     #[allow(unsafe_code)]

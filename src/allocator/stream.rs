@@ -66,8 +66,8 @@ impl Allocator {
         self.open_default_stream(RawStream::LEGACY)
     }
 
-    /// `raw` must be a live stream of this allocator's driver, for as long as `owner` lives or, with
-    /// no owner, for as long as the result or one of its blocks does.
+    /// `raw` must be a live stream of this allocator's driver, for as long as `owner` lives or,
+    /// with no owner, for as long as the result or one of its blocks does.
     pub(crate) fn register(&self, raw: RawStream, owner: Option<StreamOwner>) -> Result<Stream> {
         let (device, key) = (self.open_device(), StreamKey::here(raw));
         if key.is_default() {

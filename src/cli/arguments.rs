@@ -15,7 +15,7 @@ pub(super) struct Arguments {
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Replays a PyTorch memory snapshot or an RMM log, and shows what its allocator held beside what cuvmm holds
+    /// Replays a PyTorch memory snapshot or an RMM log, and shows what cuvmm would hold
     #[command(
         after_help = "Exit status: 0 done, 1 out of memory, 2 a file or flag that can't be used, \
                       3 any other fault."

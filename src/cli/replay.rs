@@ -54,7 +54,8 @@ pub(super) fn replay(
 ) -> Result<Measured, Failure> {
     let setting_up = |error| Failure::of_allocator(&error, "setting up the replay");
     let mut run = Run::new(allocator, trace, passes).map_err(setting_up)?;
-    // Unless the settings bound it, the history is whole, and doesn't slow the passes that are timed.
+    // Unless the settings bound it, the history is whole, and doesn't slow the passes that are
+    // timed.
     let borrows_history = record.wants_snapshot && allocator.lock().settings().history == 0;
     let set_history = |entries: usize| match borrows_history {
         true => allocator.configure(&format!("history:{entries}")).map_err(setting_up),

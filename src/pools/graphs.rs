@@ -125,7 +125,8 @@ impl Pools {
 
     /// Closes a capture, which `end` ends.
     pub fn close_capture<T>(&mut self, graph: GraphId, end: impl FnOnce() -> T) -> T {
-        // Nobody says when a workspace or a recorded block is used, so the stream's being here must do.
+        // Nobody says when a workspace or a recorded block is used, so the stream's being here must
+        // do.
         let mut in_reach = self.workspaces.blocks();
         for (&id, ties) in &self.ties {
             in_reach.extend(ties.streams.iter().map(|&user| (user, id)));

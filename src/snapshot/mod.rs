@@ -16,7 +16,8 @@ use crate::backend::Backend;
 ///
 /// ```no_run
 /// let allocator = cuvmm::Allocator::builder().history(100_000).build()?;
-/// let block = allocator.labelled("weights", || allocator.allocate(1 << 30, &allocator.default_stream()))?;
+/// let stream = allocator.default_stream();
+/// let block = allocator.labelled("weights", || allocator.allocate(1 << 30, &stream))?;
 /// allocator.snapshot().save("memory.pickle")?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```

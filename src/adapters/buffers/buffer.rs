@@ -84,7 +84,8 @@ impl<T> Buffer<T> {
         self.slice(range).map(ViewMut::new)
     }
 
-    /// The elements before `middle`, and the rest. From now on, reads on two streams take turns too.
+    /// The elements before `middle`, and the rest. From now on, reads on two streams take turns
+    /// too.
     pub fn split_at_mut(&mut self, middle: usize) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {
         ViewMut::halves(self.as_view(), middle)
     }

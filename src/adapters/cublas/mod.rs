@@ -47,7 +47,8 @@ impl Allocator {
         Ok(Workspace { address: grant.address.0, bytes })
     }
 
-    /// Frees a handle's workspaces, after the work that is queued, and says how many bytes that was.
+    /// Frees a handle's workspaces, after the work that is queued, and says how many bytes that
+    /// was.
     ///
     /// The handle must get another workspace or another stream before it is used again.
     pub fn release_cublas_workspaces<H>(&self, handle: *mut H) -> usize {

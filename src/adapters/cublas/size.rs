@@ -12,7 +12,8 @@ pub(super) fn default_bytes(compute_major: u32) -> usize {
 
 /// The sum over each `:SIZE:COUNT`, with sizes in KiB. `None` if the text is not of that form.
 ///
-/// Spaces, a line's end and quotes around it all are taken as a shell or an `.env` file leaves them.
+/// Spaces, a line's end and quotes around it all are taken as a shell or an `.env` file leaves
+/// them.
 pub(super) fn parse(text: &str) -> Result<Option<usize>> {
     let bare = text.trim().trim_matches(['"', '\'']).trim();
     let Some(fields) = bare.strip_prefix(':') else { return Ok(None) };

@@ -101,8 +101,8 @@ fn recognise(start: &[u8]) -> Result<Format, Problem> {
         [] => "is empty",
         [0x80, ..] => return Ok(Format::Pickle),
         [b'P', b'K', 0..=8, ..] => {
-            "is a zip archive: unpack it, save a spreadsheet as CSV, or if torch.save wrote it, use \
-             torch.cuda.memory._dump_snapshot instead"
+            "is a zip archive: unpack it, save a spreadsheet as CSV, or if torch.save wrote it, \
+             use torch.cuda.memory._dump_snapshot instead"
         }
         [b'B', b'Z', b'h', ..] | [0xfd, b'7', b'z', ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => {
             "is compressed with something other than gzip: unpack it first"

@@ -1,7 +1,7 @@
 //! The values of a snapshot, from a pickle or from JSON.
 //!
-//! A container is an index into one table, so sharing costs nothing, and neither nesting nor a cycle
-//! can overflow the stack.
+//! A container is an index into one table, so sharing costs nothing, and neither nesting nor a
+//! cycle can overflow the stack.
 
 use std::ops::Range;
 

@@ -8,7 +8,8 @@ bitflags::bitflags! {
         const INIT = 1;
         /// Asking for the driver's version, the number of devices, or a device's name or attribute.
         const DEVICE_INFO = 1 << 1;
-        /// Retaining, releasing, pushing and popping a context, and setting the thread's capture mode.
+        /// Retaining, releasing, pushing and popping a context, and setting the thread's capture
+        /// mode.
         const CONTEXT = 1 << 2;
         /// `cuMemGetInfo`.
         const MEMORY_INFO = 1 << 3;

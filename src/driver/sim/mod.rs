@@ -111,7 +111,8 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// Whether nothing but streams is held. If not, once every allocator has gone, something leaked.
+    /// Whether nothing but streams is held. If not, once every allocator has gone, something
+    /// leaked.
     pub fn is_empty(&self) -> bool {
         let memory = self.physical.current + self.reservations + self.mappings;
         memory + self.events + self.contexts + self.graphs + self.changed_modes == 0

@@ -27,7 +27,8 @@ impl QueueId {
         device
     }
 
-    /// The legacy stream and the per-thread ones wait for each other. Created ones are non-blocking.
+    /// The legacy stream and the per-thread ones wait for each other. Created ones are
+    /// non-blocking.
     pub fn is_blocked_by(self, other: Self) -> bool {
         use QueueId::{Legacy, PerThread};
         let is_pair = matches!(

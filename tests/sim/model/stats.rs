@@ -1,7 +1,8 @@
 //! Every statistic, worked out again from the model's blocks and the driver's mappings.
 //!
-//! Two things are the allocator's to choose, and are read from its snapshot: which pool a block lies
-//! in, and when a pending free completes. The simulated driver catches one that completes too early.
+//! Two things are the allocator's to choose, and are read from its snapshot: which pool a block
+//! lies in, and when a pending free completes. The simulated driver catches one that completes too
+//! early.
 
 use std::collections::BTreeMap;
 

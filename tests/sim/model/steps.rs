@@ -156,8 +156,10 @@ fn sizes() -> impl Strategy<Value = usize> {
 
 fn scripts() -> impl Strategy<Value = Script> {
     let inside = prop_oneof![
-        6 => (any::<bool>(), sizes()).prop_map(|(on_fork, bytes)| Inside::Allocate { on_fork, bytes }),
-        5 => any::<(Index, bool)>().prop_map(|(block, is_shared)| Inside::Free { block, is_shared }),
+        6 => (any::<bool>(), sizes())
+            .prop_map(|(on_fork, bytes)| Inside::Allocate { on_fork, bytes }),
+        5 => any::<(Index, bool)>()
+            .prop_map(|(block, is_shared)| Inside::Free { block, is_shared }),
         1 => any::<Index>().prop_map(Inside::Consume),
         2 => sizes().prop_map(Inside::AllocateOutside),
         1 => Just(Inside::Trim),
