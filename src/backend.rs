@@ -42,12 +42,20 @@ impl fmt::Display for FallbackReason {
         match self {
             Self::Requested => write!(f, "the fallback was asked for"),
             Self::OldDriver(version) => {
-                let (major, minor) = (version / 1000, version % 1000 / 10);
-                write!(f, "driver {major}.{minor} is older than 10.2")
+                write!(f, "driver {} is older than 10.2", Version(*version))
             }
             Self::MissingSymbol(name) => write!(f, "the driver has no {name}"),
             Self::DeviceUnsupported => write!(f, "the device has no virtual memory management"),
             Self::CallUnsupported(call) => write!(f, "{call} is not supported on this device"),
         }
+    }
+}
+
+/// Shows a driver's version as people write it: 10010 is 10.1.
+pub(crate) struct Version(pub u32);
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.0 / 1000, self.0 % 1000 / 10)
     }
 }

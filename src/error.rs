@@ -1,6 +1,7 @@
 //! What can go wrong, with the figures that explain it.
 
 use std::fmt;
+use std::io::{self, Write};
 
 use crate::backend::FallbackReason;
 use crate::block::Block;
@@ -172,6 +173,11 @@ impl DriverError {
     pub(crate) fn is_fatal(self) -> bool {
         matches!(self.code, 4 | 214 | 700 | 702 | 710 | 714..=719)
     }
+}
+
+/// For what is not worth an error. A closed standard error doesn't make it panic.
+pub(crate) fn warn(message: &str) {
+    let _ = writeln!(io::stderr(), "cuvmm: warning: {message}");
 }
 
 /// The `CUresult` values that the allocator tells apart.

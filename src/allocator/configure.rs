@@ -1,11 +1,10 @@
 //! The settings of an allocator that exists.
 
-use std::io::{self, Write};
 use std::sync::atomic::Ordering;
 
 use super::Allocator;
 use crate::backend::{Backend, FallbackReason};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::settings::{self, Change};
 
 impl Allocator {
@@ -44,7 +43,7 @@ impl Allocator {
 
     pub(super) fn warn_of_ignored(&self, known: &[String]) {
         for sentence in self.ignored_settings().iter().filter(|it| !known.contains(it)) {
-            let _ = writeln!(io::stderr(), "cuvmm: warning: the setting {sentence}");
+            warn(&format!("the setting {sentence}"));
         }
     }
 

@@ -62,7 +62,7 @@ struct Shared {
     workspace_bytes: OnceLock<usize>,
     /// Lets a label skip the lock.
     has_history: AtomicBool,
-    callback: Mutex<Option<Callback>>,
+    callback: Mailbox<Callback>,
     /// The thread that is inside an observer, and so has the lock.
     observing: Mailbox<Caller>,
 }
@@ -79,7 +79,7 @@ impl Shared {
             open_captures: AtomicUsize::new(0),
             workspace_bytes: OnceLock::new(),
             has_history: AtomicBool::new(settings.history > 0),
-            callback: Mutex::new(None),
+            callback: Mailbox::default(),
             observing: backing.observers.caller.clone(),
             pools: Mutex::new(Pools::new(backing, settings)),
         }

@@ -1,7 +1,7 @@
 //! What a request does when memory is short: it waits, and then asks the caller's callback.
 
 use std::cell::RefCell;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use super::Allocator;
 use crate::error::{Error, OutOfMemory, Result};
@@ -52,9 +52,8 @@ impl Allocator {
         &self,
         callback: impl Fn(&Self, &OutOfMemory) -> Remedy + Send + Sync + 'static,
     ) {
-        let slot = || self.0.callback.lock().unwrap_or_else(PoisonError::into_inner);
         // The old one is the caller's code too, so it is dropped after the guard.
-        let _old = slot().replace(Arc::new(callback));
+        let _old = self.0.callback.open().replace(Arc::new(callback));
     }
 
     /// Makes `attempt` until it is done, or neither waiting nor the callback helps.
@@ -119,7 +118,7 @@ impl Allocator {
             let is_new = !inside.borrow().contains(&self.0.id);
             is_new.then(|| inside.borrow_mut().push(self.0.id)).map(|()| Leave)
         };
-        let callback = self.0.callback.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let callback = self.0.callback.open().clone();
         match callback.zip(IN_CALLBACK.try_with(enter).ok().flatten()) {
             Some((callback, _leave)) => callback(self, figures),
             None => Remedy::Fail,

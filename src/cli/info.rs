@@ -4,6 +4,7 @@ use super::Failure;
 use super::arguments::{DriverChoice, TargetArguments};
 use super::target::{describe_backend, refusal};
 use crate::allocator::Builder;
+use crate::backend::Version;
 use crate::driver::{Device, Granularity};
 use crate::error::{Error, Result};
 use crate::units::Readable;
@@ -21,9 +22,9 @@ pub(super) fn describe(arguments: &TargetArguments) -> Result<String, Failure> {
         }
         Err(error) => return Err(refusal(error)),
     };
-    let (name, major, minor) = (arguments.driver.name(), version / 1000, version % 1000 / 10);
+    let (name, version) = (arguments.driver.name(), Version(version));
     let mut lines =
-        vec![format!("driver   {name}, for CUDA {major}.{minor}"), format!("devices  {count}")];
+        vec![format!("driver   {name}, for CUDA {version}"), format!("devices  {count}")];
     for ordinal in 0..count {
         lines.push(format!("\ndevice {ordinal}"));
         // One device that is busy or broken doesn't hide the others.

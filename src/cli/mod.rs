@@ -23,7 +23,7 @@ use self::progress::Progress;
 pub use self::recording::{Operation, Trace};
 use self::target::Target;
 use crate::allocator::Builder;
-use crate::error::Error;
+use crate::error::{Error, warn};
 
 /// Why the command stops early. Scripts rely on the numbers.
 #[derive(Clone, Copy)]
@@ -67,7 +67,7 @@ fn run_replay(arguments: &ReplayArguments) -> Result<String, Failure> {
     let path = &arguments.file;
     let trace = Trace::read(path, arguments.device)
         .map_err(|problem| Failure(Status::BadInput, format!("{}: {problem}", path.display())))?;
-    trace.warnings.iter().for_each(|warning| tell(&format!("warning: {warning}")));
+    trace.warnings.iter().for_each(|warning| warn(warning));
 
     let target = Target::open(arguments.target.driver, builder)?;
     let mut record = replay::Record::new(&trace, arguments.snapshot_out.is_some());

@@ -71,6 +71,9 @@ impl Pools {
         let mut chains: Vec<_> =
             firsts.map(|id| self.blocks.run_around(id, usize::MAX, |_| true).span).collect();
         chains.sort_unstable();
+        let mut listed: Vec<_> = self.blocks.chains().map(|chain| chain.span).collect();
+        listed.sort_unstable();
+        ensure!(chains == listed, "the list of chains is off");
         match self.backing.kind {
             Kind::Vmm { granule } => {
                 ensure!(chains == census.reservations, "chains and reservations don't coincide");
@@ -160,8 +163,8 @@ impl Pools {
         );
         ensure!(held - bytes(State::is_taken) == self.free_in_graphs(), "their free bytes are off");
         ensure!(bytes(|state| state == State::Vacated) == 0, "a graph's chunk was moved");
-        let chains = private().filter(|&id| map.below(id).is_none());
-        ensure!(chains.eq(BTreeSet::from_iter(self.graphs.chains())), "a chain has no pool");
+        let is_owned = |id| self.graphs.has_pool(map.value(id).pool.id());
+        ensure!(private().all(is_owned), "a chain has no pool");
         Ok(())
     }
 

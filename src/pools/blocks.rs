@@ -17,7 +17,7 @@ pub(super) const SMALL_REQUEST: usize = MIB;
 
 /// Whose blocks they are: everyone's, or those of the graphs that share a private pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct PoolId(pub(super) u32);
+pub(super) struct PoolId(pub(super) u32);
 
 impl PoolId {
     pub const GENERAL: Self = Self(0);

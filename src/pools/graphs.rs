@@ -23,14 +23,6 @@ struct Lease {
     held: HashSet<IntervalId>,
 }
 
-#[derive(Default)]
-struct PrivatePool {
-    /// None means that the id is free.
-    graphs: usize,
-    /// The lowest interval of each.
-    chains: Vec<IntervalId>,
-}
-
 struct Capture {
     graph: GraphId,
     id: CaptureId,
@@ -46,20 +38,15 @@ struct Capture {
 pub(super) struct Graphs {
     /// The bytes of live and pending blocks in all private pools.
     pub taken: usize,
-    /// The first has the id after the general pools'.
-    pools: Vec<PrivatePool>,
+    /// How many graphs each private pool has, from the id after the general pools'. With none, the
+    /// id is free.
+    sharers: Vec<usize>,
     leases: HashMap<GraphId, Lease>,
     captures: Vec<Capture>,
     last_id: u64,
 }
 
 impl Graphs {
-    pub fn note_chain(&mut self, pool: PoolId, lowest: IntervalId) {
-        if pool != PoolId::GENERAL {
-            self.pool_mut(pool).chains.push(lowest);
-        }
-    }
-
     fn index_of(&self, id: CaptureId) -> Option<usize> {
         self.captures.iter().position(|capture| capture.id == id)
     }
@@ -69,14 +56,14 @@ impl Graphs {
         (0..self.captures.len()).filter(is_ours).collect()
     }
 
-    fn pool_mut(&mut self, pool: PoolId) -> &mut PrivatePool {
-        &mut self.pools[pool.0 as usize - 1]
+    fn sharers_mut(&mut self, pool: PoolId) -> &mut usize {
+        &mut self.sharers[pool.0 as usize - 1]
     }
 
     fn unused_pool(&mut self) -> PoolId {
-        let index = self.pools.iter().position(|pool| pool.graphs == 0).unwrap_or_else(|| {
-            self.pools.push(PrivatePool::default());
-            self.pools.len() - 1
+        let index = self.sharers.iter().position(|&graphs| graphs == 0).unwrap_or_else(|| {
+            self.sharers.push(0);
+            self.sharers.len() - 1
         });
         PoolId(index as u32 + 1)
     }
@@ -92,8 +79,8 @@ impl Graphs {
         self.leases.values().flat_map(|lease| &lease.held)
     }
 
-    pub fn chains(&self) -> impl Iterator<Item = IntervalId> {
-        self.pools.iter().flat_map(|pool| pool.chains.iter().copied())
+    pub fn has_pool(&self, pool: PoolId) -> bool {
+        self.leases.values().any(|lease| lease.pool == pool)
     }
 }
 
@@ -114,7 +101,7 @@ impl Pools {
         let graphs = &mut self.graphs;
         graphs.last_id += 1;
         let (graph, thread) = (GraphId(graphs.last_id), ThreadKey::current());
-        graphs.pool_mut(pool).graphs += 1;
+        *graphs.sharers_mut(pool) += 1;
         graphs.leases.insert(graph, Lease { pool, held: HashSet::new() });
         let (members, fresh) = Default::default();
         graphs.captures.push(Capture { graph, id, pool, thread, members, fresh });
@@ -231,10 +218,11 @@ impl Pools {
     pub(super) fn forget_graph(&mut self, graph: GraphId) {
         let Some(Lease { pool, held }) = self.graphs.leases.remove(&graph) else { return };
         held.into_iter().for_each(|block| self.release_hold(block));
-        let pool = self.graphs.pool_mut(pool);
-        pool.graphs -= 1;
-        if pool.graphs == 0 {
-            let chains = std::mem::take(&mut pool.chains);
+        let sharers = self.graphs.sharers_mut(pool);
+        *sharers -= 1;
+        if *sharers == 0 {
+            let is_its = |&lowest: &IntervalId| self.blocks.map().value(lowest).pool.id() == pool;
+            let chains: Vec<_> = self.blocks.chains().map(|it| it.lowest).filter(is_its).collect();
             chains.into_iter().for_each(|chain| self.make_general(chain));
             // Each pool brings its own reservations, which must not pile up. What fails stays in
             // the backlog.

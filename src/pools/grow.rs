@@ -90,7 +90,6 @@ impl Pools {
             policy::reservation_len(least, self.backing.stats.address_bytes.current, device_bytes);
         let span = self.backing.reserve(preferred, least, granule)?;
         let id = self.blocks.add_chain(span, request.pool(), State::Hole, Some(granule));
-        self.graphs.note_chain(request.pools, id);
         Ok(Site::within(&self.blocks, id, request))
     }
 
@@ -189,7 +188,6 @@ impl Pools {
             site.span.end = segment.end;
         }
         if request.pool().is_private() {
-            self.graphs.note_chain(request.pools, site.near);
             self.backing.stats.graph_pool_bytes.add(segment.len());
         }
         self.occupy(site, request)

@@ -21,8 +21,7 @@ mod workspaces;
 
 use std::collections::HashMap;
 
-pub(crate) use self::blocks::PoolId;
-use self::blocks::{Blocks, Label, Pool, State};
+use self::blocks::{Blocks, Label, Pool, PoolId, State};
 use self::books::Books;
 use self::fences::Cargo;
 pub(crate) use self::graphs::GraphId;

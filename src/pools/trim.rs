@@ -21,7 +21,7 @@ impl Pools {
     }
 
     /// Releases what is idle while more is held than the threshold allows, with `coming` bytes
-    /// more. It never waits, and what the driver refuses stays in the backlog.
+    /// more. It waits for no fence, and what the driver refuses stays in the backlog.
     pub(super) fn collect_garbage(&mut self, own: StreamId, coming: usize) {
         let target = self.policy.collect_above.map(|most| most.saturating_sub(coming));
         if let Some(target) = target.filter(|&target| self.physical() > target) {

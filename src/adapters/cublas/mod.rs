@@ -5,12 +5,11 @@ mod handle;
 mod size;
 
 use std::env;
-use std::io::{self, Write};
 
 #[cfg(feature = "cublas")]
 pub use self::handle::Blas;
 use crate::allocator::{Allocator, Stream};
-use crate::error::Result;
+use crate::error::{Result, warn};
 use crate::units::{BLOCK_ALIGN, Readable};
 
 /// The arguments for `cublasSetWorkspace`, from [`Allocator::cublas_workspace`].
@@ -64,13 +63,12 @@ impl Allocator {
         let (parsed, default) = (size::parse(&text)?, size::default_bytes(default));
         Ok(*self.workspace_bytes().get_or_init(|| {
             if parsed.is_none() && !text.trim().is_empty() {
-                let _ = writeln!(
-                    io::stderr(),
-                    "cuvmm: warning: {} is {text:?}, not one or more :SIZE:COUNT such as :4096:8; \
-                     using the default of {}",
+                warn(&format!(
+                    "{} is {text:?}, not one or more :SIZE:COUNT such as :4096:8; using the default \
+                     of {}",
                     size::VARIABLE,
                     Readable(default),
-                );
+                ));
             }
             parsed.unwrap_or(default)
         }))
