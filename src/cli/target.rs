@@ -32,7 +32,7 @@ impl Target {
 impl TargetArguments {
     /// Bad settings are refused here, before any work.
     pub fn builder(&self) -> Result<Builder, Failure> {
-        let builder = Allocator::builder().config(&self.config.join(","));
+        let builder = Allocator::builder().config(&self.config.join("\n"));
         builder.settings().map_err(refusal)?;
         Ok(builder)
     }

@@ -24,6 +24,12 @@ fn the_flags_apply_on_top_of_the_environment() {
 }
 
 #[test]
+fn a_comment_in_one_flag_does_not_hide_the_next() {
+    let report = replay_under("", "--json --config #slack:0 --config limit:1G").json();
+    assert!(report["settings"].as_str().unwrap().contains("limit:1GiB,slack:0.01,"), "{report}");
+}
+
+#[test]
 fn a_bad_setting_is_named_with_where_it_came_from() {
     replay_under("limt:1G", "")
         .assert_refused(2, "`limt` in CUVMM_CONF is not known; the nearest is `limit`");
