@@ -34,6 +34,14 @@ pub enum Error {
         /// How many devices there are.
         count: usize,
     },
+    /// The two devices have no path between them.
+    #[error("device {peer} can't reach the memory of device {device}")]
+    UnreachablePeer {
+        /// The allocator's device.
+        device: usize,
+        /// The one that was to use its memory.
+        peer: usize,
+    },
     /// [`Backend::Vmm`](crate::Backend::Vmm) was demanded where only the fallback can work.
     #[error("virtual memory management is not available: {0}")]
     VmmUnavailable(FallbackReason),
@@ -97,8 +105,8 @@ impl Error {
 
     pub(crate) fn unknown_capture() -> Self {
         Self::Capture(
-            "the stream is in a capture that this allocator did not begin, so the graph could not \
-             keep the memory: use `Allocator::capture`",
+            "the stream is in a capture that the allocator was not told of, so the graph could not \
+             keep the memory: use `Allocator::capture`, or a graph pool in C and Python",
         )
     }
 }
@@ -184,12 +192,14 @@ pub(crate) fn warn(message: &str) {
 pub(crate) mod code {
     pub const INVALID_VALUE: u32 = 1;
     pub const OUT_OF_MEMORY: u32 = 2;
+    pub const NOT_INITIALIZED: u32 = 3;
     pub const STUB_LIBRARY: u32 = 34;
     pub const NO_DEVICE: u32 = 100;
     pub const INVALID_CONTEXT: u32 = 201;
     pub const INVALID_HANDLE: u32 = 400;
     pub const NOT_FOUND: u32 = 500;
     pub const NOT_READY: u32 = 600;
+    pub const PEER_ALREADY_ENABLED: u32 = 704;
     pub const NOT_SUPPORTED: u32 = 801;
     pub const CAPTURE_UNSUPPORTED: u32 = 900;
     pub const CAPTURE_INVALIDATED: u32 = 901;
@@ -202,7 +212,7 @@ fn meaning(code: u32) -> &'static str {
     match code {
         code::INVALID_VALUE => " (invalid value)",
         code::OUT_OF_MEMORY => " (out of memory)",
-        3 => " (not initialised)",
+        code::NOT_INITIALIZED => " (not initialised)",
         4 => " (the driver is shutting down)",
         46 => " (the device is busy or unavailable)",
         code::INVALID_CONTEXT => " (invalid context)",

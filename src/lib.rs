@@ -45,6 +45,8 @@ pub mod cli;
 
 #[cfg(feature = "cublas")]
 pub use adapters::Blas;
+#[doc(hidden)]
+pub use adapters::host;
 pub use adapters::{Buffer, Graph, StreamAllocator, View, ViewMut, Workspace};
 pub use allocator::{Allocator, Builder, Registration, Remedy, Stream, StreamSource};
 pub use backend::{Backend, FallbackReason};

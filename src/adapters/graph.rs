@@ -13,7 +13,6 @@ use crate::driver::{
 };
 use crate::error::{DriverError, Error, Result, code};
 use crate::pools::GraphId;
-use crate::streams::StreamKey;
 
 /// A CUDA graph, with the private pool that its capture allocated from.
 ///
@@ -27,10 +26,10 @@ pub struct Graph {
 }
 
 /// Gives back what a graph keeps, when it is dropped.
-struct Lease {
-    stream: Stream,
+pub(super) struct Lease {
+    pub stream: Stream,
     /// `None` keeps it for good.
-    graph: Option<GraphId>,
+    pub graph: Option<GraphId>,
 }
 
 impl Drop for Lease {
@@ -136,9 +135,7 @@ fn capture<T, E: From<Error>>(
 fn begin(stream: &Stream, sibling: Option<GraphId>) -> Result<(Lease, CaptureId)> {
     let (allocator, raw) = (&stream.allocator, stream.key.raw);
     let (device, origin) = (allocator.open_device(), stream.id_here(allocator)?);
-    if stream.key == StreamKey::LEGACY {
-        return Err(Error::Capture("the legacy default stream can't be captured"));
-    }
+    stream.require_capturable()?;
     Event::record(device, raw)?.ok_or(Error::Capture("the stream is already in one"))?.wait()?;
 
     let (graph, id) = allocator.lock().open_capture(origin, sibling, || {

@@ -2,6 +2,7 @@
 
 mod cudarc;
 mod graph;
+pub mod host;
 #[cfg(feature = "sim")]
 mod sim;
 

@@ -123,7 +123,7 @@ impl Allocator {
     /// The memory is then not reused, moved or unmapped before `stream` has run all that it had at
     /// the free. This makes no stream wait for another.
     pub fn record_stream(&self, block: &Block, stream: &Stream) -> Result<()> {
-        if block.allocator != self.0.id {
+        if !self.owns(block) {
             return Err(Error::InvalidStream("it is not of the allocator that the block is from"));
         }
         let stream = stream.id_in(self)?;
@@ -139,7 +139,7 @@ impl Allocator {
     /// [`Error::ForeignBlock`].
     #[inline]
     pub fn free(&self, block: Block) -> Result<()> {
-        if block.allocator != self.0.id {
+        if !self.owns(&block) {
             return Err(Error::ForeignBlock(block));
         }
         if !block.is_empty() {
@@ -176,6 +176,14 @@ impl Allocator {
         Ok(released)
     }
 
+    /// Lets the kernels and copies of another device use all the memory, present and future.
+    ///
+    /// `cuCtxEnablePeerAccess` alone doesn't reach mapped chunks. Work on the peer that uses a block
+    /// must have run, or have been waited for by the block's stream, before the block is freed.
+    pub fn allow_peer(&self, device: usize) -> Result<()> {
+        self.lock().backing_mut().allow_peer(device)
+    }
+
     /// The device's ordinal.
     pub fn device(&self) -> usize {
         self.0.device.ordinal
@@ -200,6 +208,11 @@ impl Allocator {
     #[cfg(feature = "sim")]
     pub fn audit(&self) -> Result<(), String> {
         self.lock().audit()
+    }
+
+    #[inline]
+    pub(crate) fn owns(&self, block: &Block) -> bool {
+        block.allocator == self.0.id
     }
 
     pub(crate) fn open_device(&self) -> &Arc<Device> {

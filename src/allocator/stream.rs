@@ -35,6 +35,13 @@ impl Stream {
         }
         self.id_in(allocator)
     }
+
+    pub(crate) fn require_capturable(&self) -> Result<()> {
+        if self.key == StreamKey::LEGACY {
+            return Err(Error::Capture("the legacy default stream can't be captured"));
+        }
+        Ok(())
+    }
 }
 
 impl Clone for Stream {

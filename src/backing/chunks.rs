@@ -112,7 +112,7 @@ impl Backing {
             driver.map(span, chunk)?;
             self.stats.chunks.mapped += 1;
             rollback.push(Undo::Unmap(span));
-            driver.set_access(span, self.device.ordinal)?;
+            self.set_access(driver, span)?;
         }
         Ok(chunks)
     }

@@ -7,6 +7,7 @@
 mod backlog;
 mod chunks;
 mod observers;
+mod peers;
 mod segments;
 mod select;
 mod units;
@@ -62,6 +63,8 @@ pub(crate) struct Backing {
     pub stats: Stats,
     pub history: History,
     pub observers: Observers,
+    /// The other devices that may use the memory.
+    peers: Vec<Arc<Device>>,
     /// By the start of their addresses.
     units: BTreeMap<Address, Unit>,
     /// The start and end of the mappings that moved chunks have left behind.
@@ -72,8 +75,20 @@ pub(crate) struct Backing {
 
 impl Backing {
     fn new(device: Arc<Device>, kind: Kind) -> Self {
-        let (stats, history, observers, units, vacated, reservations, backlog) = Default::default();
-        Self { device, kind, stats, history, observers, units, vacated, reservations, backlog }
+        let (stats, history, observers, peers, units, vacated, reservations, backlog) =
+            Default::default();
+        Self {
+            device,
+            kind,
+            stats,
+            history,
+            observers,
+            peers,
+            units,
+            vacated,
+            reservations,
+            backlog,
+        }
     }
 
     /// Gives up a unit. Its earlier addresses must have been [abandoned](Self::abandon) already,

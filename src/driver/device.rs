@@ -35,6 +35,11 @@ impl Device {
         Ok(Arc::new(device))
     }
 
+    /// Another device of the same driver.
+    pub fn open_other(&self, ordinal: usize) -> Result<Arc<Self>> {
+        Self::open(self.driver.clone(), ordinal)
+    }
+
     /// Runs `calls` with this device's context current, and in the capture mode that lets them run
     /// beside a capture. Puts the thread's own context and mode back.
     pub fn call<T>(&self, calls: impl FnOnce(&dyn Driver) -> Outcome<T>) -> Outcome<T> {
@@ -105,6 +110,18 @@ impl Device {
 
     pub fn compute_major(&self) -> Outcome<u32> {
         self.driver.compute_major(self.ordinal)
+    }
+
+    pub fn can_reach(&self, owner: &Self) -> Outcome<bool> {
+        self.call(|driver| driver.can_access_peer(self.ordinal, owner.ordinal))
+    }
+
+    /// Lets this device use all the `cuMemAlloc` memory of another.
+    pub fn reach_segments_of(&self, owner: &Self) -> Outcome {
+        match self.call(|driver| driver.enable_peer_access(owner.context)) {
+            Err(error) if error.code == code::PEER_ALREADY_ENABLED => Ok(()),
+            other => other,
+        }
     }
 
     pub fn owns(&self, context: RawContext) -> bool {

@@ -93,6 +93,12 @@ pub(crate) trait Driver: Send + Sync {
     fn release_primary_context(&self, device: usize) -> Outcome;
     fn push_context(&self, context: RawContext) -> Outcome;
     fn pop_context(&self) -> Outcome;
+    /// `None` if the thread has no context.
+    fn current_device(&self) -> Outcome<Option<usize>>;
+    /// Whether `device` has a path to the memory of `owner`.
+    fn can_access_peer(&self, device: usize, owner: usize) -> Outcome<bool>;
+    /// Lets the current context use the `cuMemAlloc` memory of `owner`.
+    fn enable_peer_access(&self, owner: RawContext) -> Outcome;
     /// Free and total bytes on the current context's device.
     fn memory_info(&self) -> Outcome<(usize, usize)>;
 

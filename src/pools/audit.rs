@@ -99,8 +99,9 @@ impl Pools {
                 }
             }
             ensure!(epochs.len() == account.fenced_epochs, "{stream:?} has lost count of epochs");
-            let is_open = self.streams.key(stream).is_some();
-            epochs.extend((is_open && account.has_freed).then_some(account.epoch));
+            let (is_open, users) = (self.streams.key(stream).is_some(), self.streams.users(stream));
+            let is_kept = is_open || users > 0 && self.streams.is_covered(stream);
+            epochs.extend((is_kept && account.has_freed).then_some(account.epoch));
             let stranded = map.ids().find(|&id| match map.value(id) {
                 Label { pool, state: State::Cached(owner, epoch), .. } if owner == stream => {
                     !if pool.is_private() {
@@ -115,11 +116,11 @@ impl Pools {
 
             let live = self.spans(|it| it == State::Live(stream) || it == State::Tied(stream));
             let workspaces = self.workspaces.of(|_, owner| owner == stream).len();
-            let users = self.streams.users(stream);
             ensure!(live.len() <= users + workspaces, "{stream:?} has lost count of its blocks");
             let tied = self.ties.values().filter(|ties| ties.streams.contains(&stream)).count();
             ensure!(account.needs == tied + workspaces, "{stream:?} has lost count of its ties");
-            ensure!(is_open || users + account.needs == 0, "{stream:?} was closed too early");
+            ensure!(is_open || account.needs == 0, "{stream:?} was closed with ties");
+            ensure!(is_kept || users == 0, "{stream:?} was closed too early");
         }
         let vacated = map.ids().filter(|&id| map.value(id).state == State::Vacated);
         ensure!(vacated.eq(awaited), "vacated addresses and their fences don't coincide");

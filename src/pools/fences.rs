@@ -33,6 +33,7 @@ impl Pools {
     /// The state of a block of the general pools that the stream frees now.
     #[inline]
     pub(super) fn newly_cached(&mut self, stream: StreamId) -> State {
+        self.streams.void_barrier();
         let account = self.account_mut(stream);
         account.has_freed = true;
         State::Cached(stream, account.epoch)
@@ -42,6 +43,17 @@ impl Pools {
     pub(super) fn fence_now(&mut self, stream: StreamId, cargo: Cargo) {
         self.streams.mark(stream);
         self.streams.fence(stream, cargo);
+    }
+
+    /// From now on, each fence is behind the work of every known stream.
+    pub fn fence_all_streams(&mut self) {
+        self.streams.fence_all_streams();
+    }
+
+    /// Such a fence, behind what is queued now. `None` if a capture is in the way.
+    pub fn fence_everything(&mut self) -> Outcome<Option<Fence>> {
+        self.streams.void_barrier();
+        self.streams.barrier()
     }
 
     /// Takes in what the streams have finished with, and fences what they haven't, so that a later

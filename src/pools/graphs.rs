@@ -25,7 +25,8 @@ struct Lease {
 
 struct Capture {
     graph: GraphId,
-    id: CaptureId,
+    /// `None` for one that was announced, until the driver has been seen to begin it.
+    id: Option<CaptureId>,
     pool: PoolId,
     thread: ThreadKey,
     /// The streams that we know to be in it, first the one that it began on. It is a user of each.
@@ -48,7 +49,7 @@ pub(super) struct Graphs {
 
 impl Graphs {
     fn index_of(&self, id: CaptureId) -> Option<usize> {
-        self.captures.iter().position(|capture| capture.id == id)
+        self.captures.iter().position(|capture| capture.id == Some(id))
     }
 
     fn of_this_thread(&self) -> Vec<usize> {
@@ -86,12 +87,16 @@ impl Graphs {
 
 impl Pools {
     /// Opens a capture that `begin` starts on `origin`, in a new pool or in that of `sibling`.
-    pub fn open_capture(
+    /// If it gives no id, the capture is the next that someone else starts there.
+    pub fn open_capture<Id: Copy + Into<Option<CaptureId>>>(
         &mut self,
         origin: StreamId,
         sibling: Option<GraphId>,
-        begin: impl FnOnce() -> Outcome<CaptureId>,
-    ) -> Result<(GraphId, CaptureId)> {
+        begin: impl FnOnce() -> Outcome<Id>,
+    ) -> Result<(GraphId, Id)> {
+        if self.graphs.captures.iter().any(|capture| capture.members.contains(&origin)) {
+            return Err(Error::Capture("the stream is already in one"));
+        }
         // No fence can be recorded on a stream in the capture, so this is the last chance for one.
         self.collect_all(None)?;
         let shared = sibling.and_then(|graph| self.graphs.leases.get(&graph)).map(|it| it.pool);
@@ -104,7 +109,7 @@ impl Pools {
         *graphs.sharers_mut(pool) += 1;
         graphs.leases.insert(graph, Lease { pool, held: HashSet::new() });
         let (members, fresh) = Default::default();
-        graphs.captures.push(Capture { graph, id, pool, thread, members, fresh });
+        graphs.captures.push(Capture { graph, id: id.into(), pool, thread, members, fresh });
         self.streams.is_capture_open = true;
         self.enrol(self.graphs.captures.len() - 1, origin);
         Ok((graph, id))
@@ -141,7 +146,7 @@ impl Pools {
 
     /// Notes that the stream is in the capture `id`, which must be one that was opened here.
     pub fn join_capture(&mut self, stream: StreamId, id: CaptureId) -> Result<usize> {
-        let index = self.graphs.index_of(id).ok_or_else(Error::unknown_capture)?;
+        let index = self.find_capture(id)?.ok_or_else(Error::unknown_capture)?;
         self.enrol(index, stream);
         Ok(index)
     }
@@ -231,6 +236,10 @@ impl Pools {
         }
     }
 
+    pub fn pool_number(&self, graph: GraphId) -> Option<u32> {
+        self.graphs.leases.get(&graph).map(|lease| lease.pool.0)
+    }
+
     pub(super) fn free_in_graphs(&self) -> usize {
         self.backing.stats.graph_pool_bytes.current - self.graphs.taken
     }
@@ -271,9 +280,18 @@ impl Pools {
             return Ok(known);
         };
         let id = self.backing.device.capture_id(key.raw)?;
-        let index = id.and_then(|id| self.graphs.index_of(id));
+        let index = id.map_or(Ok(None), |id| self.find_capture(id))?;
         index.inspect(|&index| self.enrol(index, stream));
         Ok(index)
+    }
+
+    fn find_capture(&mut self, id: CaptureId) -> Outcome<Option<usize>> {
+        for capture in self.graphs.captures.iter_mut().filter(|capture| capture.id.is_none()) {
+            if let Some(origin) = self.streams.key(capture.members[0]).filter(|key| key.is_here()) {
+                capture.id = self.backing.device.capture_id(origin.raw)?;
+            }
+        }
+        Ok(self.graphs.index_of(id))
     }
 
     fn enrol(&mut self, capture: usize, stream: StreamId) {

@@ -4,7 +4,7 @@ use super::Pools;
 use super::blocks::{Epoch, PoolId};
 use super::fences::Cargo;
 use crate::driver::{Outcome, with_second_try};
-use crate::error::DriverError;
+use crate::error::{DriverError, Error, Result};
 use crate::streams::{StreamId, StreamKey, StreamOwner};
 
 /// What the pools know of a stream.
@@ -58,6 +58,16 @@ impl Pools {
         }
     }
 
+    /// Gives up the handle at once, whatever the stream has. All streams must be fenced together:
+    /// the fences on the others then stand in for those that it can no longer get.
+    pub fn forget_stream(&mut self, stream: StreamId) -> Result<()> {
+        if !self.streams.retire(stream)? {
+            return Err(Error::Capture("a stream can't be forgotten while it is in one"));
+        }
+        self.end_needs(stream);
+        Ok(())
+    }
+
     pub(super) fn settle_unused_streams(&mut self) {
         for stream in self.streams.ids() {
             if self.streams.key(stream).is_some() && self.streams.users(stream) == 0 {
@@ -77,8 +87,7 @@ impl Pools {
             }
             // The extra user keeps those frees from coming back here.
             self.streams.add_user(stream);
-            self.release_workspaces(|_, owner| owner == stream);
-            self.untie_stream(stream);
+            self.end_needs(stream);
             if !self.streams.remove_user(stream) {
                 // They found it in a capture, which now keeps it until its end.
                 return;
@@ -91,6 +100,13 @@ impl Pools {
             if self.streams.is_sealed(stream) || !self.streams.can_linger(stream) {
                 self.streams.close(stream);
             }
+        }
+    }
+
+    fn end_needs(&mut self, stream: StreamId) {
+        if self.account(stream).needs > 0 {
+            self.release_workspaces(|_, owner| owner == stream);
+            self.untie_stream(stream);
         }
     }
 
@@ -108,7 +124,7 @@ impl Pools {
     fn finish_all_work(&mut self) -> Outcome<bool> {
         let mut fences: Vec<_> = self.streams.loose_fences().collect();
         for stream in self.streams.ids() {
-            if self.streams.key(stream).is_some() {
+            if self.streams.key(stream).is_some() || self.streams.is_covered(stream) {
                 self.fence_now(stream, Cargo::Nothing);
             }
             fences.extend(self.final_fence(stream)?);

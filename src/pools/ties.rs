@@ -9,9 +9,8 @@ use smallvec::{SmallVec, smallvec};
 use super::Pools;
 use super::blocks::State;
 use super::fences::Cargo;
-use crate::driver::Event;
 use crate::interval_map::IntervalId;
-use crate::streams::StreamId;
+use crate::streams::{Fence, StreamId};
 
 #[derive(Default)]
 pub(super) struct Ties {
@@ -37,20 +36,18 @@ impl Pools {
         }
     }
 
-    /// The free that may need fences. `events` are behind uses on streams that we don't know.
+    /// The free that may need fences. `loose` are behind uses on streams that we don't know.
     #[cold]
-    pub fn free_after(&mut self, id: IntervalId, events: Vec<Event>) {
+    pub fn free_after(&mut self, id: IntervalId, loose: Vec<Fence>) {
         let Some(owner) = self.owner_of(id) else {
             return debug_assert!(false, "a block can be freed only once");
         };
         self.count_free(id, owner);
         let is_reusable_in_capture = self.free_in_capture(id, owner);
         let is_private = self.blocks.map().value(id).pool.is_private();
-        if self.ties.contains_key(&id)
-            || !events.is_empty()
-            || is_private && !is_reusable_in_capture
+        if self.ties.contains_key(&id) || !loose.is_empty() || is_private && !is_reusable_in_capture
         {
-            self.make_pending(id, owner, events);
+            self.make_pending(id, owner, loose);
         } else {
             self.count_completion(id, |pools| pools.streams.handle(owner));
             if is_private {
@@ -64,14 +61,15 @@ impl Pools {
         self.leave_stream(owner);
     }
 
-    fn make_pending(&mut self, id: IntervalId, owner: StreamId, events: Vec<Event>) {
+    fn make_pending(&mut self, id: IntervalId, owner: StreamId, loose: Vec<Fence>) {
         let mut users = std::mem::take(&mut self.tie(id).streams);
         for &user in &users {
             self.account_mut(user).needs -= 1;
             self.hold_if_captured(id, user);
         }
+        users.retain(|&mut user| !self.streams.is_covered(user));
         users.push(owner);
-        self.tie(id).holds += users.len() + events.len();
+        self.tie(id).holds += users.len() + loose.len();
         self.tie(id).home = self.streams.handle(owner);
         self.blocks.set_state(id, State::Pending);
         self.backing.stats.pending_bytes.add(self.blocks.map().span(id).len());
@@ -82,8 +80,8 @@ impl Pools {
             self.fence_now(user, Cargo::Holds(smallvec![id]));
             let _ = self.pass_recorded_fences(user);
         }
-        for event in events {
-            self.streams.fence_at(event, Cargo::Holds(smallvec![id]));
+        for fence in loose {
+            self.streams.fence_at(fence, Cargo::Holds(smallvec![id]));
             let _ = self.pass_loose_fences(2);
         }
     }

@@ -3,6 +3,8 @@
 //! Fences are recorded late, when somebody else wants the memory, so a free costs no driver call.
 //! That needs the stream's handle, so a stream is kept alive until it is [closed](Streams::close).
 
+mod barrier;
+mod fence;
 mod key;
 mod owner;
 mod queue;
@@ -13,9 +15,10 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use self::barrier::Barrier;
+pub(crate) use self::fence::Fence;
 pub(crate) use self::key::{StreamKey, ThreadKey};
 pub(crate) use self::owner::StreamOwner;
-pub(crate) use self::queue::Fence;
 use self::queue::Queue;
 use crate::driver::{Device, Event};
 
@@ -37,7 +40,7 @@ struct Slot<T> {
 
 impl<T> Slot<T> {
     fn is_vacant(&self) -> bool {
-        self.key.is_none() && self.queue.is_empty()
+        self.key.is_none() && self.users == 0 && self.queue.is_empty()
     }
 }
 
@@ -50,6 +53,7 @@ pub(crate) struct Streams<T> {
     loose: VecDeque<(Fence, T)>,
     /// Recorded again and again, to see whether a stream is idle.
     probe: Option<Event>,
+    barrier: Barrier,
     /// While set, the legacy stream is left alone: a blocking stream may join the capture at any
     /// moment, and an event on the legacy stream would then break it.
     pub is_capture_open: bool,
@@ -57,8 +61,8 @@ pub(crate) struct Streams<T> {
 
 impl<T> Streams<T> {
     pub fn new(device: Arc<Device>) -> Self {
-        let (slots, open, loose) = Default::default();
-        Self { device, slots, open, loose, probe: None, is_capture_open: false }
+        let (slots, open, loose, barrier) = Default::default();
+        Self { device, slots, open, loose, probe: None, barrier, is_capture_open: false }
     }
 
     pub fn find(&self, key: StreamKey) -> Option<StreamId> {
@@ -126,8 +130,15 @@ impl<T> Streams<T> {
         slot.key != Some(StreamKey::LEGACY) && slot.owners.iter().all(StreamOwner::is_last)
     }
 
-    /// Forgets the handle. The slot stays taken until its fences have passed.
+    /// The slot stays taken until it has no users and its fences have passed.
     pub fn close(&mut self, id: StreamId) {
+        if self.key(id).is_some() {
+            self.keep_outstanding_fences();
+            self.forget_handle(id);
+        }
+    }
+
+    fn forget_handle(&mut self, id: StreamId) {
         let slot = &mut self.slots[id.0 as usize];
         slot.key.take().map(|key| self.open.remove(&key));
         slot.mark = None;

@@ -1,12 +1,9 @@
 //! The fences on one stream.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
-use crate::driver::{Event, Outcome};
-
-/// A point in a stream's work. It can be waited for without the allocator's lock.
-pub(crate) type Fence = Arc<Event>;
+use super::Fence;
+use crate::driver::Outcome;
 
 /// What waits for one stream's work, oldest first. An entry with no fence passes with the next.
 pub(super) struct Queue<T>(VecDeque<(Option<Fence>, T)>);
@@ -29,10 +26,10 @@ impl<T> Queue<T> {
         self.0.back().is_none_or(|(fence, _)| fence.is_some())
     }
 
-    /// `event` is behind every entry.
-    pub fn seal(&mut self, event: Event) {
+    /// `fence` is behind every entry.
+    pub fn seal(&mut self, fence: Fence) {
         if let Some((last, _)) = self.0.back_mut() {
-            *last = Some(Arc::new(event));
+            *last = Some(fence);
         }
     }
 

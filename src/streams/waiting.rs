@@ -4,8 +4,6 @@
 //! stream, and the driver may refuse. What waits then passes with the stream's next event. The
 //! device is never waited for instead, since that would break every capture.
 
-use std::sync::Arc;
-
 use super::{Fence, StreamId, Streams};
 use crate::driver::{Event, Outcome, RawStream, with_second_try};
 
@@ -18,14 +16,15 @@ impl<T> Streams<T> {
         let _ = self.seal(id);
     }
 
-    /// Puts `cargo` behind an event on a stream that we don't know.
-    pub fn fence_at(&mut self, event: Event, cargo: T) {
-        self.loose.push_back((Arc::new(event), cargo));
+    /// Puts `cargo` behind a fence on streams that we don't know.
+    pub fn fence_at(&mut self, fence: Fence, cargo: T) {
+        self.loose.push_back((fence, cargo));
     }
 
     /// Something has just come to depend on the stream's work. No other thread can record an event
     /// on a thread's default stream, so this records one for them, or voids the last.
     pub fn mark(&mut self, id: StreamId) {
+        self.void_barrier();
         let Some(key) = self.key(id).filter(|key| key.is_thread_bound()) else { return };
         let old = self.slot_mut(id).mark.take();
         if key.is_here() {
@@ -99,48 +98,65 @@ impl<T> Streams<T> {
         self.loose.iter().map(|(_, cargo)| cargo)
     }
 
-    /// `cuStreamQuery` would break a capture that another thread has just begun. An event can't.
     fn is_idle(&mut self, id: StreamId) -> Outcome<bool> {
+        let barrier = unless_refused(self.barrier())?;
+        if !barrier.map_or(Ok(false), |barrier| barrier.has_passed())? {
+            return Ok(false);
+        }
+        if self.is_covered(id) { Ok(true) } else { self.is_idle_itself(id) }
+    }
+
+    /// `cuStreamQuery` would break a capture that another thread has just begun. An event can't.
+    fn is_idle_itself(&mut self, id: StreamId) -> Outcome<bool> {
         let Some(key) = self.key(id) else { return Ok(false) };
         if !key.is_here() {
             return self.slot(id).mark.as_ref().map_or(Ok(false), Event::has_passed);
         }
         let probe = self.probe.take();
-        match self.record(probe, key.raw) {
-            Ok(probe) => self.probe = probe,
-            Err(error) if error.is_fatal() => return Err(error),
-            // A stream that is taken for busy costs only memory.
-            Err(_) => {}
-        }
+        self.probe = unless_refused(self.record(probe, key.raw))?;
         Ok(self.probe.as_ref().is_some_and(Event::was_seen_passed))
     }
 
-    /// Puts an event behind all that waits, if that disturbs no other stream.
+    /// Puts a fence behind all that waits, if that disturbs no other stream.
     fn seal(&mut self, id: StreamId) -> Outcome {
-        let Some(key) = self.key(id).filter(|_| !self.is_sealed(id)) else { return Ok(()) };
-        if key.is_here() {
-            return self.seal_on(id, key.raw);
+        match self.key(id).filter(|key| key.is_here()) {
+            Some(key) => self.seal_on(id, key.raw),
+            None => self.seal_with(id, |this| Ok(this.slot_mut(id).mark.take())),
         }
-        if let Some(mark) = self.slot_mut(id).mark.take() {
-            self.slot_mut(id).queue.seal(mark);
-        }
-        Ok(())
     }
 
     fn seal_on(&mut self, id: StreamId, raw: RawStream) -> Outcome {
-        if !self.is_sealed(id)
-            && let Some(event) = with_second_try(|| self.record(None, raw))?
-        {
-            self.slot_mut(id).queue.seal(event);
+        self.seal_with(id, |this| with_second_try(|| this.record(None, raw)))
+    }
+
+    /// `own_event` is for the stream itself, where the barrier doesn't cover it.
+    fn seal_with(
+        &mut self,
+        id: StreamId,
+        own_event: impl FnOnce(&mut Self) -> Outcome<Option<Event>>,
+    ) -> Outcome {
+        if self.is_sealed(id) {
+            return Ok(());
         }
+        let Some(mut fence) = self.barrier()? else { return Ok(()) };
+        if !self.is_covered(id) {
+            let Some(event) = own_event(self)? else { return Ok(()) };
+            fence.add(event);
+        }
+        self.slot_mut(id).queue.seal(fence);
         Ok(())
     }
 
     /// `None` if a capture is in the way.
-    fn record(&self, spare: Option<Event>, raw: RawStream) -> Outcome<Option<Event>> {
+    pub(super) fn record(&self, spare: Option<Event>, raw: RawStream) -> Outcome<Option<Event>> {
         if raw == RawStream::LEGACY && self.is_capture_open {
             return Ok(None);
         }
         spare.map_or_else(|| Event::record(&self.device, raw), |event| event.record_again(raw))
     }
+}
+
+/// A stream that is taken for busy costs only memory.
+fn unless_refused<T>(answer: Outcome<Option<T>>) -> Outcome<Option<T>> {
+    answer.or_else(|error| if error.is_fatal() { Err(error) } else { Ok(None) })
 }

@@ -3,9 +3,11 @@
 mod blocks;
 mod faults;
 mod graphs;
+mod hosted;
 mod model;
 mod moves;
 mod observers;
+mod peers;
 mod platforms;
 mod pressure;
 mod rig;

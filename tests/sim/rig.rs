@@ -38,7 +38,11 @@ pub struct Lane {
 impl Rig {
     pub fn new(device: SimConfig, settings: Builder) -> Self {
         let sim = SimDriver::new(device);
-        Self { allocator: Some(settings.simulated(&sim).build().unwrap()), sim }
+        Self::around(sim.clone(), settings.simulated(&sim).build().unwrap())
+    }
+
+    pub fn around(sim: SimDriver, allocator: Allocator) -> Self {
+        Self { allocator: Some(allocator), sim }
     }
 
     pub fn with(settings: Builder) -> Self {

@@ -247,7 +247,8 @@ impl Drop for Storage {
         }
         let allocator = &self.home.stream.allocator;
         let events = self.visits.take_events().map(|event| adopt(allocator.open_device(), event));
-        let unfinished: Vec<_> = events.filter(|event| event.has_passed() != Ok(true)).collect();
+        let unfinished = events.filter(|event| event.has_passed() != Ok(true));
+        let unfinished: Vec<_> = unfinished.map(Into::into).collect();
         match allocator.lock_to_release() {
             Some(mut pools) if unfinished.is_empty() => pools.free(self.block.id()),
             Some(mut pools) => pools.free_after(self.block.id(), unfinished),

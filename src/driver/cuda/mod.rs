@@ -144,6 +144,28 @@ impl Driver for Cuda {
         unsafe { self.0.cuCtxPopCurrent(&mut ptr::null_mut()) }
     }
 
+    fn current_device(&self) -> Outcome<Option<usize>> {
+        let mut device = 0;
+        // SAFETY: writes to a local.
+        match unsafe { self.0.cuCtxGetDevice(&mut device) } {
+            Err(error) if matches!(error.code, code::NOT_INITIALIZED | code::INVALID_CONTEXT) => {
+                Ok(None)
+            }
+            other => other.map(|()| usize::try_from(device).ok()),
+        }
+    }
+
+    fn can_access_peer(&self, device: usize, owner: usize) -> Outcome<bool> {
+        let (device, owner, mut can) = (self.device(device)?, self.device(owner)?, 0);
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuDeviceCanAccessPeer(&mut can, device, owner) }.map(|()| can != 0)
+    }
+
+    fn enable_peer_access(&self, owner: RawContext) -> Outcome {
+        // SAFETY: the context is retained.
+        unsafe { self.0.cuCtxEnablePeerAccess(owner.0 as _, 0) }
+    }
+
     fn memory_info(&self) -> Outcome<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: writes to locals.

@@ -73,6 +73,9 @@ functions! {
     cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     cuCtxPushCurrent as "cuCtxPushCurrent_v2" (context: CUcontext);
     cuCtxPopCurrent as "cuCtxPopCurrent_v2" (context: *mut CUcontext);
+    cuCtxGetDevice(device: *mut CUdevice);
+    cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, owner: CUdevice);
+    cuCtxEnablePeerAccess(owner: CUcontext, flags: c_uint);
     cuMemGetInfo as "cuMemGetInfo_v2" (free: *mut usize, total: *mut usize);
 
     cuMemGetAllocationGranularity(bytes: *mut usize, of: *const CUmemAllocationProp, kind: c_uint);

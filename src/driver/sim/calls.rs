@@ -171,6 +171,22 @@ impl Driver for SimDriver {
         })
     }
 
+    fn current_device(&self) -> Outcome<Option<usize>> {
+        self.call(Calls::CONTEXT, "cuCtxGetDevice", |state| Ok(state.current_device()))
+    }
+
+    fn can_access_peer(&self, device: usize, owner: usize) -> Outcome<bool> {
+        self.call(Calls::DEVICE_INFO, "cuDeviceCanAccessPeer", |_| {
+            Ok(self.0.config.peer_access && device != owner)
+        })
+    }
+
+    fn enable_peer_access(&self, RawContext(owner): RawContext) -> Outcome {
+        self.call_in_context(Calls::CONTEXT, "cuCtxEnablePeerAccess", |state, device| {
+            state.memory.enable_peer(&self.0.config, device, owner)
+        })
+    }
+
     fn memory_info(&self) -> Outcome<(usize, usize)> {
         self.call_in_context(Calls::MEMORY_INFO, "cuMemGetInfo", |state, device| {
             let config = &self.0.config;
@@ -214,7 +230,7 @@ impl Driver for SimDriver {
 
     fn set_access(&self, span: Span, device: usize) -> Outcome {
         self.call(Calls::SET_ACCESS, "cuMemSetAccess", |state| {
-            state.memory.set_access(span, device)
+            state.memory.set_access(&self.0.config, span, device)
         })
     }
 

@@ -18,6 +18,7 @@ pub struct SimConfig {
     pub(super) vmm_symbols: bool,
     pub(super) vmm_attribute: bool,
     pub(super) integrated: bool,
+    pub(super) peer_access: bool,
     pub(super) max_reservation: usize,
 }
 
@@ -33,6 +34,7 @@ impl Default for SimConfig {
             vmm_symbols: true,
             vmm_attribute: true,
             integrated: false,
+            peer_access: true,
             max_reservation: MAX_BYTES,
         }
     }
@@ -79,6 +81,11 @@ impl SimConfig {
     /// can be had, as a real one leaves out what the host would give up.
     pub fn integrated(self, integrated: bool) -> Self {
         Self { integrated, ..self }
+    }
+
+    /// Whether the devices can be given access to one another's memory.
+    pub fn peer_access(self, peer_access: bool) -> Self {
+        Self { peer_access, ..self }
     }
 
     /// The largest address range that one call can reserve.

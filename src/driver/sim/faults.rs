@@ -6,10 +6,11 @@ bitflags::bitflags! {
     pub struct Calls: u32 {
         /// `cuInit`.
         const INIT = 1;
-        /// Asking for the driver's version, the number of devices, or a device's name or attribute.
+        /// Asking for the driver's version, the number of devices, or a device's name, attributes
+        /// or peers.
         const DEVICE_INFO = 1 << 1;
-        /// Retaining, releasing, pushing and popping a context, and setting the thread's capture
-        /// mode.
+        /// Retaining, releasing, pushing and popping a context, giving it peer access, and setting
+        /// the thread's capture mode.
         const CONTEXT = 1 << 2;
         /// `cuMemGetInfo`.
         const MEMORY_INFO = 1 << 3;

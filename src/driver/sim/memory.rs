@@ -6,7 +6,9 @@ use std::ops::Range;
 use super::contents::Contents;
 use super::{Answer, Ledger, Refusal, SimConfig, require};
 use crate::driver::RawChunk;
-use crate::error::code::{INVALID_HANDLE, INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY};
+use crate::error::code::{
+    INVALID_HANDLE, INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, PEER_ALREADY_ENABLED,
+};
 use crate::stats::{ChunkCounts, Gauge};
 use crate::units::{Address, Span};
 
@@ -27,8 +29,8 @@ struct Chunk {
 struct Mapping {
     end: Address,
     chunk: RawChunk,
-    /// The device that may use it.
-    access: Option<usize>,
+    /// The devices that may use it.
+    access: Vec<usize>,
     is_segment: bool,
 }
 
@@ -41,6 +43,8 @@ pub(super) struct Memory {
     chunks: HashMap<RawChunk, Chunk>,
     mappings: BTreeMap<Address, Mapping>,
     segments: usize,
+    /// A device, and another whose segments it may use.
+    peers: BTreeSet<(usize, usize)>,
     used_by_device: HashMap<usize, usize>,
     physical: Gauge,
     counts: ChunkCounts,
@@ -104,18 +108,27 @@ impl Memory {
         require(is_reserved, INVALID_VALUE, "not inside one reservation")?;
         require(self.mappings_in(span).next().is_none(), INVALID_VALUE, "over a mapping")?;
         self.live_chunk(handle)?.references += 1;
-        let mapping = Mapping { end: span.end, chunk: handle, access: None, is_segment: false };
+        let mapping =
+            Mapping { end: span.end, chunk: handle, access: Vec::new(), is_segment: false };
         self.mappings.insert(span.start, mapping);
         self.counts.mapped += 1;
         Ok(())
     }
 
-    pub fn set_access(&mut self, span: Span, device: usize) -> Answer {
+    pub fn set_access(&mut self, config: &SimConfig, span: Span, device: usize) -> Answer {
         self.require_whole_mappings(span)?;
         for (_, mapping) in self.mappings.range_mut(span.start..span.end) {
-            mapping.access = Some(device);
+            let has_path = config.peer_access || self.chunks[&mapping.chunk].device == device;
+            require(has_path, INVALID_VALUE, "the device can't reach that memory")?;
+            mapping.access.push(device);
         }
         Ok(())
+    }
+
+    pub fn enable_peer(&mut self, config: &SimConfig, device: usize, owner: usize) -> Answer {
+        require(config.peer_access && device != owner, INVALID_VALUE, "it is no peer")?;
+        let is_new = self.peers.insert((device, owner));
+        if is_new { Ok(()) } else { Err(Refusal::blameless(PEER_ALREADY_ENABLED)) }
     }
 
     pub fn unmap(&mut self, span: Span) -> Answer {
@@ -138,7 +151,7 @@ impl Memory {
         require(len > 0, INVALID_VALUE, "size 0")?;
         let span = self.take_addresses(len, SEGMENT_ALIGN)?;
         let chunk = self.take_memory(config, device, len)?;
-        let mapping = Mapping { end: span.end, chunk, access: Some(device), is_segment: true };
+        let mapping = Mapping { end: span.end, chunk, access: vec![device], is_segment: true };
         self.mappings.insert(span.start, mapping);
         self.segments += 1;
         Ok(span.start)
@@ -158,7 +171,8 @@ impl Memory {
     pub fn resolve(&self, span: Span, device: usize) -> Result<Vec<Span>, &'static str> {
         let mut pieces = Vec::new();
         for (mapped, mapping) in self.mappings_in(span) {
-            if mapping.access != Some(device) {
+            let is_peer = self.peers.contains(&(device, self.chunks[&mapping.chunk].device));
+            if !(mapping.access.contains(&device) || mapping.is_segment && is_peer) {
                 return Err("the device has no access to it");
             }
             if mapping.is_segment && !mapped.contains(span) {

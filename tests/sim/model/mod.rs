@@ -268,7 +268,7 @@ impl Model {
 }
 
 /// `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make the run longer or different.
-fn config() -> ProptestConfig {
+pub fn config() -> ProptestConfig {
     let config = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
     match config.rng_seed {
         RngSeed::Random => ProptestConfig { rng_seed: RngSeed::Fixed(1), ..config },

@@ -1,0 +1,33 @@
+//! Letting other devices use the memory.
+
+use super::{Backing, Kind};
+use crate::driver::{Driver, Outcome};
+use crate::error::{Error, Result};
+use crate::units::Span;
+
+impl Backing {
+    /// Covers what is mapped now and all that will be. After a failure it can be tried again.
+    pub fn allow_peer(&mut self, ordinal: usize) -> Result<()> {
+        if ordinal == self.device.ordinal || self.peers.iter().any(|it| it.ordinal == ordinal) {
+            return Ok(());
+        }
+        let peer = self.device.open_other(ordinal)?;
+        if !peer.can_reach(&self.device)? {
+            return Err(Error::UnreachablePeer { device: self.device.ordinal, peer: ordinal });
+        }
+        match self.kind {
+            Kind::Vmm { .. } => self.timed(|this, driver| {
+                this.units.values().try_for_each(|unit| driver.set_access(unit.span, ordinal))
+            }),
+            Kind::Fallback { .. } => peer.reach_segments_of(&self.device),
+        }?;
+        self.peers.push(peer);
+        Ok(())
+    }
+
+    /// Opens a new mapping to the device and its peers.
+    pub(super) fn set_access(&self, driver: &dyn Driver, span: Span) -> Outcome {
+        let mut devices = [&self.device].into_iter().chain(&self.peers);
+        devices.try_for_each(|device| driver.set_access(span, device.ordinal))
+    }
+}

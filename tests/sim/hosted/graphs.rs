@@ -1,0 +1,120 @@
+use cuvmm::host::GraphPool;
+use cuvmm::sim::{Calls, Fault};
+use cuvmm::{Backend, Error};
+
+use super::HostRig;
+use crate::rig::*;
+
+fn captured<T>(pool: &mut GraphPool, lane: &Lane, work: impl FnOnce() -> T) -> T {
+    pool.begin(&lane.stream).unwrap();
+    lane.queue.begin_capture();
+    let result = work();
+    assert!(lane.queue.end_capture());
+    pool.end().unwrap();
+    result
+}
+
+#[test]
+fn a_pool_keeps_its_memory_until_a_launch_on_any_stream_has_run() {
+    for backend in BACKENDS {
+        let rig = HostRig::on(backend);
+        let [origin, launcher] = [0; 2].map(|_| rig.lane());
+        let mut pool = rig.host.graph_pool();
+        let temporary = captured(&mut pool, &origin, || rig.cycle(GIB, &origin));
+        rig.trim().unwrap();
+        assert_ne!(rig.cycle(GIB, &origin), temporary);
+        let segments = rig.snapshot().segments;
+        assert_eq!(
+            segments.iter().find(|it| it.address == temporary).map(|it| it.pool),
+            pool.number()
+        );
+
+        launcher.queue.write(temporary, GIB, 7);
+        drop(pool);
+        assert_eq!(rig.stats().graph_pool_bytes.current, GIB);
+        rig.trim().unwrap();
+        assert_eq!((rig.held(), launcher.queue.queued()), (0, 0));
+    }
+}
+
+#[test]
+fn captures_on_different_streams_share_a_pool_and_forks_join_it() {
+    let rig = HostRig::on(Backend::Vmm);
+    let [first, second, fork] = [0; 3].map(|_| rig.lane());
+    let mut pool = rig.host.graph_pool();
+    let address = captured(&mut pool, &first, || rig.cycle(GIB, &first));
+    let again = captured(&mut pool, &second, || {
+        fork.queue.wait_for(&second.queue);
+        let address = rig.cycle(GIB, &fork);
+        second.queue.wait_for(&fork.queue);
+        address
+    });
+    assert_eq!((again, rig.held()), (address, GIB));
+}
+
+#[test]
+fn two_captures_at_once_each_get_their_own_pool() {
+    let rig = HostRig::on(Backend::Vmm);
+    let lanes = [0; 2].map(|_| rig.lane());
+    let mut pools = [0; 2].map(|_| rig.host.graph_pool());
+    pools.iter_mut().zip(&lanes).for_each(|(pool, lane)| pool.begin(&lane.stream).unwrap());
+    lanes.iter().rev().for_each(|lane| lane.queue.begin_capture());
+    for (pool, lane) in pools.iter_mut().zip(&lanes).rev() {
+        let address = rig.cycle(GIB, lane);
+        let segment = rig.snapshot().segments.into_iter().find(|it| it.address == address);
+        assert_eq!(segment.map(|it| it.pool), pool.number());
+        assert!(lane.queue.end_capture());
+        pool.end().unwrap();
+    }
+    assert_ne!(pools[0].number(), pools[1].number());
+}
+
+/// The driver may crash if a capture ends while another thread records an event in it.
+#[test]
+fn no_event_is_touched_between_the_announcement_and_the_end() {
+    let rig = HostRig::on(Backend::Vmm);
+    let [origin, other] = [0; 2].map(|_| rig.lane());
+    let blocks = [&origin, &other].map(|lane| rig.take(GIB, lane));
+    let mut pool = rig.host.graph_pool();
+    pool.begin(&origin.stream).unwrap();
+    // One that was tried would fail with the context lost.
+    rig.sim.inject(Fault::new(Calls::EVENT, 700));
+    blocks.into_iter().for_each(|block| rig.free(block).unwrap());
+    elsewhere(|| (rig.cycle(2 * GIB, &other), rig.trim().unwrap()));
+    rig.sim.clear_faults();
+    drop(pool);
+    rig.trim().unwrap();
+    assert_eq!(rig.held(), 0);
+}
+
+#[test]
+fn a_capture_that_fails_gives_its_memory_back() {
+    let rig = HostRig::on(Backend::Vmm);
+    let (lane, mut pool) = (rig.lane(), rig.host.graph_pool());
+    pool.begin(&lane.stream).unwrap();
+    lane.queue.begin_capture();
+    rig.cycle(GIB, &lane);
+    lane.queue.break_capture();
+    assert!(matches!(rig.allocate(1, &lane.stream), Err(Error::Capture(_))));
+    assert!(!lane.queue.end_capture());
+    drop(pool);
+    rig.trim().unwrap();
+    assert_eq!(rig.held(), 0);
+}
+
+#[test]
+fn calls_out_of_order_are_refused() {
+    let rig = HostRig::on(Backend::Vmm);
+    let [lane, other] = [0; 2].map(|_| rig.lane());
+    let [mut pool, mut second] = [0; 2].map(|_| rig.host.graph_pool());
+    let why = |outcome: Result<(), Error>| outcome.unwrap_err().to_string();
+    assert!(why(pool.end()).contains("in none"));
+    assert!(why(pool.begin(&rig.default_stream())).contains("legacy"));
+    pool.begin(&lane.stream).unwrap();
+    assert!(why(pool.begin(&other.stream)).contains("pool is already in one"));
+    assert!(why(second.begin(&lane.stream)).contains("stream is already in one"));
+
+    other.queue.begin_capture();
+    assert!(why(rig.allocate(1, &other.stream).map(drop)).contains("not told of"));
+    assert!(other.queue.end_capture());
+}

@@ -1,0 +1,142 @@
+use cuvmm::host::Hosted;
+use cuvmm::sim::{Calls, Fault, SimConfig};
+use cuvmm::{Allocator, Backend, Error};
+
+use super::HostRig;
+use crate::rig::*;
+
+#[test]
+fn memory_leaves_its_stream_only_after_the_work_of_every_stream() {
+    for backend in BACKENDS {
+        let rig = HostRig::on(backend);
+        let [home, user, third] = [0; 3].map(|_| rig.lane());
+        let block = rig.lent(GIB, &home, &user);
+        let address = block.address();
+        rig.free(block).unwrap();
+
+        let early = rig.take(GIB, &third);
+        assert_ne!(early.address(), address);
+        user.queue.finish();
+        assert_eq!(rig.cycle(GIB, &third), address, "later work must not hold it back");
+    }
+}
+
+#[test]
+fn a_stream_still_reuses_its_own_memory_at_once() {
+    let rig = HostRig::on(Backend::Vmm);
+    let [home, busy] = [0; 2].map(|_| rig.lane());
+    let _work = rig.take(MIB, &busy);
+    let address = rig.cycle(GIB, &home);
+    assert_eq!(rig.without_driver_calls(|| rig.cycle(GIB, &home)), address);
+}
+
+#[test]
+fn a_trim_waits_for_a_stream_that_was_not_recorded() {
+    for backend in BACKENDS {
+        let rig = HostRig::on(backend);
+        let [home, user] = [0; 2].map(|_| rig.lane());
+        rig.free(rig.lent(GIB, &home, &user)).unwrap();
+        rig.trim().unwrap();
+        assert_eq!((rig.held(), user.queue.queued()), (0, 0));
+    }
+}
+
+#[test]
+fn the_old_addresses_of_a_move_outlast_a_stream_that_was_not_recorded() {
+    let rig = HostRig::on(Backend::Vmm);
+    let [home, user] = [0; 2].map(|_| rig.lane());
+    let (gap, _wall) = (rig.lent(GIB, &home, &user), rig.take(GIB, &home));
+    rig.free(gap).unwrap();
+    home.queue.finish();
+    let _untouched = rig.allocate(2 * GIB, &home.stream).unwrap();
+    assert!(rig.stats().chunks.moved > 0);
+    assert_eq!(user.queue.queued(), 1);
+}
+
+#[test]
+fn a_forgotten_stream_keeps_its_blocks_and_its_queued_work_counts() {
+    for backend in BACKENDS {
+        let rig = HostRig::on(backend);
+        let [leaver, other] = [0; 2].map(|_| rig.lane());
+        let (own, borrowed) = (rig.take(GIB, &leaver), rig.lent(GIB, &other, &leaver));
+        let addresses = [own.address(), borrowed.address()];
+        rig.host.forget(&leaver.stream).unwrap();
+        drop(leaver);
+        assert_eq!(rig.sim.ledger().streams, 1);
+
+        let heir = rig.lane();
+        [own, borrowed].into_iter().for_each(|block| rig.free(block).unwrap());
+        let early = rig.take(GIB, &heir);
+        assert!(!addresses.contains(&early.address()));
+        rig.sim.finish_all();
+        assert!(addresses.contains(&rig.cycle(GIB, &heir)));
+    }
+}
+
+#[test]
+fn streams_that_are_forgotten_leave_nothing_behind() {
+    let rig = HostRig::on(Backend::Vmm);
+    for _ in 0..200 {
+        let lane = rig.lane();
+        let block = rig.take(64 * MIB, &lane);
+        rig.host.forget(&lane.stream).unwrap();
+        drop(lane);
+        rig.free(block).unwrap();
+        rig.sim.finish_all();
+    }
+    assert_eq!(rig.peak(), 64 * MIB);
+    assert!(rig.sim.ledger().events <= 2 + PROBE);
+}
+
+#[test]
+fn a_stream_that_cant_be_fenced_is_not_forgotten() {
+    let rig = HostRig::on(Backend::Vmm);
+    let lane = rig.lane();
+    lane.queue.begin_capture();
+    assert!(matches!(rig.host.forget(&lane.stream), Err(Error::Capture(_))));
+    assert!(lane.queue.end_capture());
+    rig.sim.inject(Fault::new(Calls::EVENT, UNKNOWN));
+    assert!(matches!(rig.host.forget(&lane.stream), Err(Error::Driver(_))));
+    rig.sim.clear_faults();
+    rig.cycle(MIB, &lane);
+}
+
+#[test]
+fn a_per_thread_stream_is_fenced_beside_the_others() {
+    let rig = HostRig::on(Backend::Vmm);
+    let [user, third] = [0; 2].map(|_| rig.lane());
+    let address = elsewhere(|| {
+        let home = rig.thread_lane();
+        let block = rig.lent(GIB, &home, &user);
+        let address = block.address();
+        rig.give(block, &home);
+        address
+    });
+    user.queue.finish();
+    let early = rig.take(GIB, &third);
+    assert_ne!(early.address(), address);
+    rig.sim.finish_all();
+    assert_eq!(rig.cycle(GIB, &third), address);
+}
+
+#[test]
+fn a_block_that_another_device_reads_waits_for_that_device() {
+    let rig = HostRig::new(SimConfig::default().devices(2), Allocator::builder());
+    let far = Hosted::new(Allocator::builder().device(1).simulated(&rig.sim)).unwrap();
+    let (home, queue) = (rig.lane(), rig.sim.stream(1).unwrap());
+    let reader = Lane { stream: far.stream(&queue).unwrap(), queue };
+    rig.allow_peer(1).unwrap();
+    let block = rig.lent(GIB, &home, &reader);
+    let address = block.address();
+
+    reader.queue.begin_capture();
+    let block = rig.host.free_after(block, [&far].into_iter()).unwrap_err();
+    assert!(reader.queue.end_capture());
+    rig.host.free_after(block, [&far].into_iter()).unwrap();
+
+    let early = rig.take(GIB, &home);
+    assert_ne!(early.address(), address);
+    reader.queue.finish();
+    home.queue.finish();
+    assert_eq!(rig.cycle(GIB, &home), address);
+}
