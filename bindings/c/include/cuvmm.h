@@ -1,0 +1,252 @@
+// cuvmm: one CUDA memory allocator for each device in the process. Link with -lcuvmm.
+//
+// A device's allocator is made at its first use, with the settings in CUVMM_CONF. Any thread can
+// call any function, with or without a current context. A `stream` is a cudaStream_t or CUstream of
+// the device's primary context, and null is the legacy default stream. An output may be null.
+//
+// Generated from the Rust source: UPDATE_HEADER=1 cargo test -p cuvmm-c
+
+#ifndef CUVMM_H
+#define CUVMM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// As a `device`: that of this thread's context, or 0 if it has none.
+#define CUVMM_CURRENT_DEVICE -1
+
+// Each `device` is below this.
+#define CUVMM_MAX_DEVICES 64
+
+// How a call went. Later versions may add kinds of failure.
+typedef enum cuvmm_status {
+  CUVMM_OK = 0,
+  // The request doesn't fit on the device or under the limit.
+  CUVMM_OUT_OF_MEMORY = 1,
+  // A pointer, stream, pool, name or setting is wrong. Nothing has changed.
+  CUVMM_INVALID_ARGUMENT = 2,
+  // There is no driver, no such device or no path to it, or this is the child of a fork.
+  CUVMM_UNAVAILABLE = 3,
+  // A capture, or the lack of one, stands in the way.
+  CUVMM_CAPTURE_CONFLICT = 4,
+  // A driver call failed.
+  CUVMM_DRIVER_ERROR = 5,
+  // A file could not be written.
+  CUVMM_FILE_ERROR = 6,
+  // A bug in cuvmm.
+  CUVMM_INTERNAL_ERROR = 7,
+} cuvmm_status;
+
+// What a record is about. Later versions may add kinds, which a visitor should skip.
+typedef enum cuvmm_record_kind {
+  // A run of addresses with memory behind it, for requests up to 1 MiB. Its blocks come next.
+  CUVMM_SMALL_SEGMENT = 0,
+  // The same for larger requests.
+  CUVMM_LARGE_SEGMENT = 1,
+  CUVMM_BLOCK_ALLOCATED = 2,
+  // Freed, while another stream or a graph may still use it.
+  CUVMM_BLOCK_PENDING_FREE = 3,
+  CUVMM_BLOCK_FREE = 4,
+  CUVMM_HISTORY_ALLOC = 5,
+  CUVMM_HISTORY_FREE_REQUESTED = 6,
+  CUVMM_HISTORY_FREE_COMPLETED = 7,
+  CUVMM_HISTORY_MAP = 8,
+  CUVMM_HISTORY_UNMAP = 9,
+  CUVMM_HISTORY_OUT_OF_MEMORY = 10,
+} cuvmm_record_kind;
+
+// A segment, a block or an entry of the history. A field that doesn't apply is 0. Later versions may
+// add fields at the end.
+typedef struct cuvmm_record {
+  enum cuvmm_record_kind kind;
+  // Whether the segments grow in place. If not, each is one cuMemAlloc.
+  int is_expandable;
+  uint64_t address;
+  // The bytes of a segment, block or range, or those that the entry's request asked for.
+  size_t size;
+  // What was asked for a block.
+  size_t requested_size;
+  // What the device had free when a request failed.
+  size_t device_free;
+  void *stream;
+  // The handle of a segment's graph pool, until that is destroyed.
+  uint64_t pool;
+  // An entry's microseconds since 1970.
+  uint64_t time_us;
+  // The label of a block or entry. It is valid during the call.
+  const char *label;
+} cuvmm_record;
+
+// Gets one record, which is valid during the call.
+typedef void (*cuvmm_record_visitor)(void *context, const struct cuvmm_record *record);
+
+// Gets one statistic. The name is valid during the call.
+typedef void (*cuvmm_stat_visitor)(void *context, const char *name, uint64_t value);
+
+// The signature of cuvmm_ort_alloc.
+typedef void *(*cuvmm_ort_alloc_function)(size_t bytes);
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The kind of this thread's last failure. A call that succeeds doesn't change it.
+enum cuvmm_status cuvmm_last_status(void);
+
+// That failure in words, or "". The text is valid until this thread's next failure.
+const char *cuvmm_last_error(void);
+
+// The library's version, such as "1.2.3".
+const char *cuvmm_version(void);
+
+// How many devices there are. None is a failure that says why.
+//
+// # Safety
+// `devices` must be writable.
+enum cuvmm_status cuvmm_device_count(int *devices);
+
+// Lets the kernels and copies of `peer` use all the memory of `device`, present and future.
+// cudaDeviceEnablePeerAccess alone doesn't reach it.
+enum cuvmm_status cuvmm_allow_peer(int device, int peer);
+
+// Until it is popped, or hidden by a later one, the label names this thread's allocations and frees
+// in snapshots. That takes the setting `history`.
+//
+// # Safety
+// `label` must be a C string.
+enum cuvmm_status cuvmm_push_label(const char *label);
+
+// Ends this thread's latest label.
+enum cuvmm_status cuvmm_pop_label(void);
+
+// Must come before a stream that cuvmm has been given is destroyed: until then, cuvmm may record
+// events on it at any time. It doesn't wait. The stream's blocks stay valid, and its queued work
+// still holds back the reuse of memory. For a default or unknown stream it does nothing.
+enum cuvmm_status cuvmm_forget_stream(void *stream);
+
+// Allocates `bytes` for work on `stream`, aligned to 512. It gives null on failure, and for 0 bytes.
+//
+// Work that is queued on `stream` may still be using the memory, so another stream must wait for
+// `stream` before it uses the block. If `stream` is being captured, that must be into a graph pool.
+//
+// # Safety
+// `stream` must not be destroyed before cuvmm_forget_stream.
+void *cuvmm_allocate(int device,
+                     size_t bytes,
+                     void *stream);
+
+// Frees a block, with work still queued on it or not. Null is no error.
+//
+// The block's own stream can reuse the memory at once, unless another was recorded. It goes to
+// another stream, or back to the driver, only when all the device's streams that cuvmm has been
+// given have run the work that they have now.
+enum cuvmm_status cuvmm_free(void *pointer);
+
+// Says that `stream`, of `device`, uses a block of another stream. After the free, not even the
+// block's own stream reuses it before that work has run. A null `pointer` is no error.
+//
+// # Safety
+// `stream` must not be destroyed before cuvmm_forget_stream.
+enum cuvmm_status cuvmm_record_stream(void *pointer, int device, void *stream);
+
+// The device that a live block is on, and the bytes that were asked for.
+//
+// # Safety
+// `device` and `bytes` must be writable.
+enum cuvmm_status cuvmm_describe(void *pointer, int *device, size_t *bytes);
+
+// Gives memory back to the driver until at most `target` bytes are held, or only those that live
+// blocks and graphs need. It may wait for queued work. Users of cuvmm never need it for one another.
+//
+// # Safety
+// `released` must be writable.
+enum cuvmm_status cuvmm_trim(int device,
+                             size_t target,
+                             size_t *released);
+
+// Makes a pool for the memory of one or more graphs. Its handle is never 0, and never used again.
+//
+// What the graphs allocate keeps its address, and stays out of everyone else's reach, until the pool
+// is destroyed. A later graph of the pool may get what an earlier one has freed.
+//
+// # Safety
+// `pool` must be writable.
+enum cuvmm_status cuvmm_graph_pool_create(int device,
+                                          uint64_t *pool);
+
+// Comes just before cudaStreamBeginCapture on `stream`. What is allocated in that capture, on any
+// of its streams, is then from the pool. Until the end, no memory passes between the device's streams.
+//
+// # Safety
+// `stream` must not be destroyed before cuvmm_forget_stream.
+enum cuvmm_status cuvmm_graph_pool_begin(uint64_t pool,
+                                         void *stream);
+
+// Comes after cudaStreamEndCapture, whether that succeeded or not.
+enum cuvmm_status cuvmm_graph_pool_end(uint64_t pool);
+
+// Says that the pool's graphs will not be launched again. Its live blocks stay valid. Launches may
+// still be queued on streams that cuvmm has been given, and must have run on any other.
+enum cuvmm_status cuvmm_graph_pool_destroy(uint64_t pool);
+
+// Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes.
+//
+// # Safety
+// `settings` must be a C string.
+enum cuvmm_status cuvmm_configure(int device, const char *settings);
+
+// Sets the most physical memory to hold, and trims what is above it. SIZE_MAX is no limit.
+enum cuvmm_status cuvmm_set_limit(int device, size_t bytes);
+
+// Every setting in force, or null on failure. The text is valid until this thread asks again.
+const char *cuvmm_settings(int device);
+
+// Calls `visitor` for each segment and its blocks, lowest first, and then for the history, oldest
+// first. All are as they were at one moment. No lock is held meanwhile.
+//
+// # Safety
+// `visitor` must not throw.
+enum cuvmm_status cuvmm_visit_snapshot(int device, cuvmm_record_visitor visitor, void *context);
+
+// Writes a snapshot as a pickle in PyTorch's format, for its viewer and for `cuvmm replay`.
+//
+// # Safety
+// `path` must be a C string.
+enum cuvmm_status cuvmm_save_snapshot(int device, const char *path);
+
+// One statistic, such as "reserved_bytes.all.peak". All are 0 for a device that has not been used.
+//
+// # Safety
+// `name` must be a C string, and `value` writable.
+enum cuvmm_status cuvmm_stat(int device, const char *name, uint64_t *value);
+
+// Calls `visitor` for every statistic, as they were at one moment. No lock is held meanwhile.
+//
+// # Safety
+// `visitor` must not throw.
+enum cuvmm_status cuvmm_visit_stats(int device, cuvmm_stat_visitor visitor, void *context);
+
+// Sets the peak of every statistic to its current value.
+enum cuvmm_status cuvmm_reset_peak_stats(int device);
+
+// Sets every total to 0.
+enum cuvmm_status cuvmm_reset_accumulated_stats(int device);
+
+// For `gpu_external_alloc`: allocates on the legacy default stream of the current device. With more
+// than one device, use cuvmm_ort_alloc_for. These functions also write failures to standard error.
+void *cuvmm_ort_alloc(size_t bytes);
+
+// A function like cuvmm_ort_alloc that always allocates on `device`, or null on failure.
+cuvmm_ort_alloc_function cuvmm_ort_alloc_for(int device);
+
+// For `gpu_external_free`.
+void cuvmm_ort_free(void *pointer);
+
+// For `gpu_external_empty_cache`: trims every device.
+void cuvmm_ort_empty_cache(void);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* CUVMM_H */

@@ -1,0 +1,178 @@
+//! Allocating, and finding a block again by its pointer.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use allocator::Block;
+use allocator::host::Hosted;
+use dashmap::DashMap;
+use rustc_hash::FxBuildHasher;
+
+use crate::arguments::put;
+use crate::devices;
+use crate::labels::labelled;
+use crate::status::{Failure, Result, Status, guarded, status_of};
+use crate::streams::stream_of;
+
+struct Live {
+    allocator: &'static Hosted,
+    block: Block,
+    /// A bit for each other device that has a stream recorded for it.
+    far_devices: u64,
+}
+
+/// By address, which is unique across devices.
+static LIVE: LazyLock<DashMap<usize, Live, FxBuildHasher>> = LazyLock::new(DashMap::default);
+
+/// Freed while another device that uses them could not be fenced.
+static PARKED: Mutex<Vec<Live>> = Mutex::new(Vec::new());
+
+/// Frees the parked blocks that can be freed now.
+pub(crate) fn free_parked() {
+    let mut parked = PARKED.lock().unwrap_or_else(PoisonError::into_inner);
+    for live @ Live { allocator, far_devices, .. } in std::mem::take(&mut *parked) {
+        let others = devices::all_open().filter(|it| far_devices >> it.device() & 1 == 1);
+        let refused = allocator.free_after(live.block, others).err();
+        parked.extend(refused.map(|block| Live { allocator, block, far_devices }));
+    }
+}
+
+/// # Safety
+/// As for [`stream_of`].
+#[inline]
+pub(crate) unsafe fn allocate(
+    device: c_int,
+    bytes: usize,
+    stream: *mut c_void,
+) -> Result<*mut c_void> {
+    let allocator = devices::open(device)?;
+    // SAFETY: passed on to the caller.
+    let stream = unsafe { stream_of(allocator, stream) }?;
+    let block = labelled(allocator, || allocator.allocate(bytes, &stream))?;
+    let address = block.address() as usize;
+    if !block.is_empty() {
+        LIVE.insert(address, Live { allocator, block, far_devices: 0 });
+    }
+    Ok(ptr::without_provenance_mut(address))
+}
+
+#[inline]
+pub(crate) fn free(pointer: *mut c_void) -> Result {
+    if pointer.is_null() || devices::is_forked() {
+        return Ok(());
+    }
+    let (_, live) = LIVE.remove(&pointer.addr()).ok_or_else(|| unknown(pointer))?;
+    labelled(live.allocator, || {
+        if live.far_devices == 0 {
+            return Ok(live.allocator.free(live.block)?);
+        }
+        PARKED.lock().unwrap_or_else(PoisonError::into_inner).push(live);
+        free_parked();
+        Ok(())
+    })
+}
+
+pub(crate) fn trim(allocator: &Hosted, target: usize) -> Result<usize> {
+    free_parked();
+    Ok(allocator.trim_to(target)?)
+}
+
+#[cold]
+fn unknown(pointer: *mut c_void) -> Failure {
+    Failure::invalid(format!(
+        "{pointer:p} is not the start of a live block: it has been freed, lies inside a block, or \
+         is not from cuvmm"
+    ))
+}
+
+/// Allocates `bytes` for work on `stream`, aligned to 512. It gives null on failure, and for 0 bytes.
+///
+/// Work that is queued on `stream` may still be using the memory, so another stream must wait for
+/// `stream` before it uses the block. If `stream` is being captured, that must be into a graph pool.
+///
+/// # Safety
+/// `stream` must not be destroyed before cuvmm_forget_stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuvmm_allocate(
+    device: c_int,
+    bytes: usize,
+    stream: *mut c_void,
+) -> *mut c_void {
+    // SAFETY: the caller's promise.
+    guarded(|| unsafe { allocate(device, bytes, stream) }).unwrap_or(ptr::null_mut())
+}
+
+/// Frees a block, with work still queued on it or not. Null is no error.
+///
+/// The block's own stream can reuse the memory at once, unless another was recorded. It goes to
+/// another stream, or back to the driver, only when all the device's streams that cuvmm has been
+/// given have run the work that they have now.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuvmm_free(pointer: *mut c_void) -> Status {
+    status_of(|| free(pointer))
+}
+
+/// Says that `stream`, of `device`, uses a block of another stream. After the free, not even the
+/// block's own stream reuses it before that work has run. A null `pointer` is no error.
+///
+/// # Safety
+/// `stream` must not be destroyed before cuvmm_forget_stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuvmm_record_stream(
+    pointer: *mut c_void,
+    device: c_int,
+    stream: *mut c_void,
+) -> Status {
+    status_of(|| {
+        if pointer.is_null() {
+            return Ok(());
+        }
+        let user = devices::open(device)?;
+        let mut live = LIVE.get_mut(&pointer.addr()).ok_or_else(|| unknown(pointer))?;
+        // SAFETY: the caller's promise.
+        let stream = unsafe { stream_of(user, stream) }?;
+        if ptr::eq(user, live.allocator) {
+            return Ok(user.record_stream(&live.block, &stream)?);
+        }
+        live.far_devices |= 1 << user.device();
+        Ok(())
+    })
+}
+
+/// The device that a live block is on, and the bytes that were asked for.
+///
+/// # Safety
+/// `device` and `bytes` must be writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuvmm_describe(
+    pointer: *mut c_void,
+    device: *mut c_int,
+    bytes: *mut usize,
+) -> Status {
+    status_of(|| {
+        devices::require_parent()?;
+        let live = LIVE.get(&pointer.addr()).ok_or_else(|| unknown(pointer))?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            put(device, live.allocator.device() as c_int);
+            put(bytes, live.block.len());
+        }
+        Ok(())
+    })
+}
+
+/// Gives memory back to the driver until at most `target` bytes are held, or only those that live
+/// blocks and graphs need. It may wait for queued work. Users of cuvmm never need it for one another.
+///
+/// # Safety
+/// `released` must be writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuvmm_trim(device: c_int, target: usize, released: *mut usize) -> Status {
+    status_of(|| {
+        let bytes = devices::find(device)?.map_or(Ok(0), |allocator| trim(allocator, target))?;
+        // SAFETY: the caller's promise.
+        unsafe { put(released, bytes) };
+        Ok(())
+    })
+}

@@ -1,0 +1,126 @@
+//! The process's allocators, one for each device. They are never dropped, so a free at exit is safe.
+
+use std::ffi::{c_char, c_int};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use allocator::host::{self, Hosted};
+use allocator::{Allocator, Error};
+
+use crate::arguments::put;
+use crate::status::{Failure, Result, Status, status_of};
+
+/// As a `device`: that of this thread's context, or 0 if it has none.
+pub const CUVMM_CURRENT_DEVICE: c_int = -1;
+
+/// Each `device` is below this.
+pub const CUVMM_MAX_DEVICES: usize = 64;
+
+static ALLOCATORS: [OnceLock<Hosted>; CUVMM_MAX_DEVICES] =
+    [const { OnceLock::new() }; CUVMM_MAX_DEVICES];
+
+static IS_FORKED: AtomicBool = AtomicBool::new(false);
+
+/// In the child of a fork the driver is out of use, and any lock may be held for good.
+#[inline]
+pub(crate) fn is_forked() -> bool {
+    IS_FORKED.load(Ordering::Relaxed)
+}
+
+#[inline]
+pub(crate) fn require_parent() -> Result {
+    const WHY: &str = "this process was forked after CUDA had started, so it can't use CUDA: \
+                       start it with `spawn` or `exec` instead";
+    if is_forked() { Err(Failure::new(Status::CuvmmUnavailable, WHY)) } else { Ok(()) }
+}
+
+/// Comes before anything that starts the driver. Until then, a child can start its own.
+fn watch_for_forks() {
+    #[cfg(unix)]
+    {
+        extern "C" fn note_fork() {
+            IS_FORKED.store(true, Ordering::Relaxed);
+        }
+        static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+        if !IS_WATCHING.swap(true, Ordering::Relaxed) {
+            // SAFETY: the handler only sets a flag, and the library is never unloaded.
+            unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
+        }
+    }
+}
+
+#[inline]
+pub(crate) fn ordinal(device: c_int) -> Result<usize> {
+    require_parent()?;
+    let ordinal = match device {
+        CUVMM_CURRENT_DEVICE => Some(host::current_device()?.unwrap_or(0)),
+        _ => usize::try_from(device).ok(),
+    };
+    ordinal.filter(|&ordinal| ordinal < CUVMM_MAX_DEVICES).ok_or_else(|| {
+        let last = CUVMM_MAX_DEVICES - 1;
+        Failure::invalid(format!("a device is a number from 0 to {last}, and this is {device}"))
+    })
+}
+
+/// The device's allocator, which is made if need be. That creates its context.
+#[inline]
+pub(crate) fn open(device: c_int) -> Result<&'static Hosted> {
+    let ordinal = ordinal(device)?;
+    ALLOCATORS[ordinal].get().map_or_else(|| make(ordinal), Ok)
+}
+
+/// `None` for a device that exists and has not been used. Looking must not cost it a context.
+pub(crate) fn find(device: c_int) -> Result<Option<&'static Hosted>> {
+    let ordinal = ordinal(device)?;
+    let Some(allocator) = ALLOCATORS[ordinal].get() else {
+        let count = count()?;
+        let absent = Error::NoSuchDevice { ordinal, count };
+        return if ordinal < count { Ok(None) } else { Err(absent.into()) };
+    };
+    Ok(Some(allocator))
+}
+
+pub(crate) fn all_open() -> impl Iterator<Item = &'static Hosted> {
+    ALLOCATORS.iter().filter_map(OnceLock::get)
+}
+
+#[cold]
+fn make(ordinal: usize) -> Result<&'static Hosted> {
+    static MAKING: Mutex<()> = Mutex::new(());
+    watch_for_forks();
+    let _alone = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(allocator) = ALLOCATORS[ordinal].get() {
+        return Ok(allocator);
+    }
+    let allocator = Hosted::new(Allocator::builder().device(ordinal))?;
+    Ok(ALLOCATORS[ordinal].get_or_init(|| allocator))
+}
+
+fn count() -> Result<usize> {
+    require_parent()?;
+    watch_for_forks();
+    Ok(host::device_count()?.min(CUVMM_MAX_DEVICES))
+}
+
+/// The library's version, such as "1.2.3".
+#[unsafe(no_mangle)]
+pub extern "C" fn cuvmm_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// How many devices there are. None is a failure that says why.
+///
+/// # Safety
+/// `devices` must be writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuvmm_device_count(devices: *mut c_int) -> Status {
+    // SAFETY: the caller's promise.
+    status_of(|| count().map(|count| unsafe { put(devices, count as c_int) }))
+}
+
+/// Lets the kernels and copies of `peer` use all the memory of `device`, present and future.
+/// cudaDeviceEnablePeerAccess alone doesn't reach it.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuvmm_allow_peer(device: c_int, peer: c_int) -> Status {
+    status_of(|| Ok(open(device)?.allow_peer(ordinal(peer)?)?))
+}

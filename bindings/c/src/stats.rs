@@ -1,0 +1,67 @@
+//! The statistics, by their flat names.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_char, c_int, c_void};
+
+use crate::arguments::{put, text};
+use crate::devices;
+use crate::status::{Failure, Result, Status, c_string, status_of};
+
+/// Gets one statistic. The name is valid during the call.
+pub type StatVisitor =
+    Option<unsafe extern "C" fn(context: *mut c_void, name: *const c_char, value: u64)>;
+
+fn flat(device: c_int) -> Result<BTreeMap<String, u64>> {
+    Ok(devices::find(device)?.map(|allocator| allocator.stats()).unwrap_or_default().flat())
+}
+
+/// One statistic, such as "reserved_bytes.all.peak". All are 0 for a device that has not been used.
+///
+/// # Safety
+/// `name` must be a C string, and `value` writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuvmm_stat(device: c_int, name: *const c_char, value: *mut u64) -> Status {
+    status_of(|| {
+        // SAFETY: the caller's promise.
+        let name = unsafe { text(name, "statistic's name") }?;
+        let unknown = || Failure::invalid(format!("there is no statistic {name:?}"));
+        let found = flat(device)?.remove(&*name).ok_or_else(unknown)?;
+        // SAFETY: the caller's promise.
+        unsafe { put(value, found) };
+        Ok(())
+    })
+}
+
+/// Calls `visitor` for every statistic, as they were at one moment. No lock is held meanwhile.
+///
+/// # Safety
+/// `visitor` must not throw.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuvmm_visit_stats(
+    device: c_int,
+    visitor: StatVisitor,
+    context: *mut c_void,
+) -> Status {
+    status_of(|| {
+        let visitor = visitor.ok_or_else(|| Failure::invalid("the visitor is null"))?;
+        for (name, value) in flat(device)? {
+            // SAFETY: it is the caller's function and context, and the name outlives the call.
+            unsafe { visitor(context, c_string(&name).as_ptr(), value) };
+        }
+        Ok(())
+    })
+}
+
+/// Sets the peak of every statistic to its current value.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuvmm_reset_peak_stats(device: c_int) -> Status {
+    status_of(|| devices::find(device).map(|found| found.map_or((), |it| it.reset_peak_stats())))
+}
+
+/// Sets every total to 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuvmm_reset_accumulated_stats(device: c_int) -> Status {
+    status_of(|| {
+        devices::find(device).map(|found| found.map_or((), |it| it.reset_accumulated_stats()))
+    })
+}
