@@ -1,0 +1,51 @@
+"""One CUDA memory allocator for each device, under PyTorch, ONNX Runtime and CuPy.
+
+Start at `cuvmm.torch.install()`, `cuvmm.cupy.install()` and
+`cuvmm.onnxruntime.provider_options()`. Importing this loads none of those hosts, and no driver.
+
+A `device` of None is that of the thread's CUDA context, or 0 if it has none.
+"""
+
+# The hosts stay out of `__all__`, so that `import *` doesn't hide the real ones.
+from . import cupy as cupy
+from . import onnxruntime as onnxruntime
+from . import torch as torch
+from ._blocks import GraphPool, allocate, describe, forget_stream, free, record_stream
+from ._devices import allow_peer, configure, device_count, set_limit, settings, trim
+from ._errors import Error, InvalidArgumentError, OutOfMemoryError
+from ._inspection import (
+    labelled,
+    reset_accumulated_stats,
+    reset_peak_stats,
+    save_snapshot,
+    snapshot,
+    stats,
+)
+from ._library import include_dir, library_path, version
+
+__all__ = [
+    "Error",
+    "GraphPool",
+    "InvalidArgumentError",
+    "OutOfMemoryError",
+    "allocate",
+    "allow_peer",
+    "configure",
+    "describe",
+    "device_count",
+    "forget_stream",
+    "free",
+    "include_dir",
+    "labelled",
+    "library_path",
+    "record_stream",
+    "reset_accumulated_stats",
+    "reset_peak_stats",
+    "save_snapshot",
+    "set_limit",
+    "settings",
+    "snapshot",
+    "stats",
+    "trim",
+    "version",
+]

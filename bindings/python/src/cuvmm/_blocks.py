@@ -1,0 +1,79 @@
+"""Blocks by their pointers, their streams, and pools for graphs.
+
+A `stream` is a handle, None for the legacy stream, or a stream of PyTorch, CuPy or cuda.core.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from ctypes import c_int, c_size_t, c_uint64
+
+from ._arguments import as_device, as_stream, as_unsigned
+from ._library import check, last_failure, library
+
+
+def allocate(size: int, device: int | None = None, stream: object = None) -> int:
+    """Allocates `size` bytes for work on `stream`, and gives the pointer, or 0 for 0 bytes.
+
+    The stream must not be destroyed before `forget_stream`.
+    """
+    size = as_unsigned(size, "a size")
+    pointer: int | None = library().cuvmm_allocate(as_device(device), size, as_stream(stream))
+    if pointer is None and size > 0:
+        raise last_failure()
+    return pointer or 0
+
+
+def free(pointer: int) -> None:
+    """Frees a block, after the work that is queued on it."""
+    check(library().cuvmm_free(as_unsigned(pointer, "a pointer")))
+
+
+def describe(pointer: int) -> tuple[int, int]:
+    """The device that a live block is on, and the bytes that were asked for."""
+    device, size = c_int(), c_size_t()
+    check(library().cuvmm_describe(as_unsigned(pointer, "a pointer"), device, size))
+    return device.value, size.value
+
+
+def record_stream(pointer: int, stream: object, device: int | None = None) -> None:
+    """Says that `stream` uses a block of another stream. Its `device` is the block's by default."""
+    pointer, handle = as_unsigned(pointer, "a pointer"), as_stream(stream)
+    if pointer != 0:
+        device = describe(pointer)[0] if device is None else device
+        check(library().cuvmm_record_stream(pointer, as_device(device), handle))
+
+
+def forget_stream(stream: object) -> None:
+    """Comes before a stream that has allocated, or been recorded, is destroyed."""
+    check(library().cuvmm_forget_stream(as_stream(stream)))
+
+
+class GraphPool:
+    """Keeps the memory of graphs that PyTorch doesn't capture, until it is closed.
+
+    Only `close` gives the memory back, since a graph may outlive this object.
+    """
+
+    __module__ = "cuvmm"
+
+    def __init__(self, device: int | None = None) -> None:
+        handle = c_uint64()
+        check(library().cuvmm_graph_pool_create(as_device(device), handle))
+        self._handle = handle.value
+        self._is_closed = False
+
+    @contextlib.contextmanager
+    def capture(self, stream: object) -> Iterator[None]:
+        """Goes around the beginning and the end of a capture on `stream`."""
+        check(library().cuvmm_graph_pool_begin(self._handle, as_stream(stream)))
+        try:
+            yield
+        finally:
+            if not self._is_closed:
+                check(library().cuvmm_graph_pool_end(self._handle))
+
+    def close(self) -> None:
+        """Says that the graphs will not be launched again. Live blocks stay valid."""
+        if not self._is_closed:
+            check(library().cuvmm_graph_pool_destroy(self._handle))
+            self._is_closed = True

@@ -1,0 +1,85 @@
+"""CuPy's allocating function. Importing this also makes CuPy's streams say when they go."""
+
+import gc
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+
+from . import _blocks, _devices, _inspection
+from ._errors import OutOfMemoryError
+from ._library import last_failure, library
+
+_allocate = library().cuvmm_allocate
+_free = library().cuvmm_free
+_forget_stream = library().cuvmm_forget_stream
+
+# The devices that CuPy has allocated on. Each may use the memory of those that it can reach.
+_devices_in_use: set[int] = set()
+_introducing = threading.RLock()
+
+# Wrappers of other libraries' streams, by handle. Nothing says when those are destroyed, so they
+# are kept alive instead.
+_borrowed_streams: dict[int, Any] = {}
+
+
+class _Memory(cupy.cuda.BaseMemory):  # type: ignore[misc]
+    # The default keeps the function within reach while the interpreter exits.
+    def __del__(self, free: Callable[[int], int] = _free) -> None:
+        free(self.ptr)
+
+
+def allocate(size: int) -> Any:
+    device, stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream()
+    if device not in _devices_in_use:
+        _introduce(device)
+    if is_borrowed(stream):
+        _borrowed_streams.setdefault(stream.ptr, stream)
+    memory = _Memory()
+    memory.device_id, memory.size = device, size
+    if size > 0:
+        memory.ptr = _allocate(device, size, stream.ptr) or _try_again(size, device, stream)
+    return cupy.cuda.MemoryPointer(memory, 0)
+
+
+def _try_again(size: int, device: int, stream: Any) -> int:
+    if not isinstance(failure := last_failure(), OutOfMemoryError):
+        raise failure
+    # Arrays in reference cycles may be all that stands in the way.
+    gc.collect()
+    try:
+        return _blocks.allocate(size, device, stream.ptr)
+    except OutOfMemoryError as error:
+        held = _inspection.stats(device)["reserved_bytes.all.current"]
+        raise cupy.cuda.memory.OutOfMemoryError(size, held) from error
+
+
+def _introduce(device: int) -> None:
+    """CuPy turns peer access on by itself, in a way that doesn't reach mapped chunks."""
+    with _introducing:
+        for other in list(_devices_in_use):
+            for peer, owner in (device, other), (other, device):
+                if cupy.cuda.runtime.deviceCanAccessPeer(peer, owner):
+                    _devices.allow_peer(peer, owner)
+        _devices_in_use.add(device)
+
+
+def is_borrowed(stream: Any) -> bool:
+    return getattr(stream, "_foreign_stream_ref", None) is not None
+
+
+def _forget_and_destroy(
+    stream: Any,
+    destroy: Callable[[Any], None] = cupy.cuda.Stream.__del__,
+    is_finalizing: Callable[[], bool] = sys.is_finalizing,
+) -> None:
+    if is_finalizing():
+        return
+    # A stream that can't be forgotten is better leaked than destroyed.
+    if is_borrowed(stream) or _forget_stream(getattr(stream, "ptr", 0)) == 0:
+        destroy(stream)
+
+
+cupy.cuda.Stream.__del__ = _forget_and_destroy

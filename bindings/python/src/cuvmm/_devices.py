@@ -1,0 +1,49 @@
+"""What concerns a whole device: its settings, its peers, and giving memory back."""
+
+from ctypes import c_int, c_size_t
+
+from ._arguments import SIZE_MAX, as_device, as_text, as_unsigned
+from ._library import check, last_failure, library
+
+
+def device_count() -> int:
+    """How many devices there are. If none, this raises an error that says why."""
+    count = c_int()
+    check(library().cuvmm_device_count(count))
+    return count.value
+
+
+def trim(device: int | None = None, *, target: int = 0) -> int:
+    """Gives memory back to the driver, and says how many bytes that was.
+
+    It stops at `target` bytes held, and may wait for queued work. With no `device`, it trims all.
+    """
+    target, released, total = as_unsigned(target, "a target"), c_size_t(), 0
+    for each in range(device_count()) if device is None else [as_device(device)]:
+        check(library().cuvmm_trim(each, target, released))
+        total += released.value
+    return total
+
+
+def set_limit(size: int | None, device: int | None = None) -> None:
+    """Sets the most physical bytes to hold, for all hosts together. None is no limit."""
+    limit = SIZE_MAX if size is None else as_unsigned(size, "a limit")
+    check(library().cuvmm_set_limit(as_device(device), limit))
+
+
+def configure(text: str, device: int | None = None) -> None:
+    """Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes."""
+    check(library().cuvmm_configure(as_device(device), as_text(text, "the text of the settings")))
+
+
+def settings(device: int | None = None) -> str:
+    """Every setting in force, as a text that `configure` takes."""
+    text: bytes | None = library().cuvmm_settings(as_device(device))
+    if text is None:
+        raise last_failure()
+    return text.decode()
+
+
+def allow_peer(peer: int, device: int | None = None) -> None:
+    """Lets the kernels and copies of `peer` use all the memory of `device`, present and future."""
+    check(library().cuvmm_allow_peer(as_device(device), as_device(peer)))

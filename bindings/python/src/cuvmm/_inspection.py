@@ -1,0 +1,54 @@
+"""Seeing where the memory is."""
+
+import contextlib
+import os
+import pickle
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ._arguments import as_device, as_text, without_nul
+from ._library import StatVisitor, check, library
+
+
+def stats(device: int | None = None) -> dict[str, int]:
+    """The statistics of all hosts together, under the names of `torch.cuda.memory_stats()`."""
+    found: dict[str, int] = {}
+    visitor = StatVisitor(lambda _, name, value: found.update({name.decode(): value}))
+    check(library().cuvmm_visit_stats(as_device(device), visitor, None))
+    return found
+
+
+def reset_peak_stats(device: int | None = None) -> None:
+    """Sets the peak of every statistic to its current value."""
+    check(library().cuvmm_reset_peak_stats(as_device(device)))
+
+
+def reset_accumulated_stats(device: int | None = None) -> None:
+    """Sets every total to 0."""
+    check(library().cuvmm_reset_accumulated_stats(as_device(device)))
+
+
+def save_snapshot(path: str | os.PathLike[str], device: int | None = None) -> None:
+    """Writes a snapshot in PyTorch's format, for its viewer and for `cuvmm replay`."""
+    encoded = without_nul(os.fsencode(path), "the path")
+    check(library().cuvmm_save_snapshot(as_device(device), encoded))
+
+
+def snapshot(device: int | None = None) -> dict[str, Any]:
+    """What `save_snapshot` would write."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "snapshot.pickle")
+        save_snapshot(path, device)
+        return dict(pickle.loads(path.read_bytes()))
+
+
+@contextlib.contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Names this thread's allocations and frees in snapshots. That takes the setting `history`."""
+    check(library().cuvmm_push_label(as_text(label, "a label")))
+    try:
+        yield
+    finally:
+        check(library().cuvmm_pop_label())

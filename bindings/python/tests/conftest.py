@@ -1,0 +1,84 @@
+"""Each test runs in a child of a process that has not started CUDA, so it has a new allocator.
+
+With --gpu the driver is the real one. Without, it is the stand-in.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import subprocess
+import traceback
+from pathlib import Path
+
+import pytest
+
+SECONDS_FOR_A_TEST = 300
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use the real driver")
+
+
+def pytest_runtest_setup(item):
+    has_gpu = item.config.getoption("--gpu")
+    if item.get_closest_marker("gpu") and not has_gpu:
+        pytest.skip("needs --gpu")
+    if has_gpu and (item.get_closest_marker("stand_in") or item.get_closest_marker("no_driver")):
+        pytest.skip("is not for the real driver")
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory, pytestconfig):
+    if pytestconfig.getoption("--gpu"):
+        return None
+    built = tmp_path_factory.mktemp("stand_in") / "libcuda.so"
+    source = Path(__file__).with_name("stand_in.cpp")
+    flags = ["-std=c++17", "-shared", "-fPIC", "-Wall", "-Werror", "-Wl,-soname,libcuda.so"]
+    subprocess.run(["c++", *flags, source, "-o", built], check=True)
+    return built
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def environment(request, stand_in, cache, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    for name in "CUVMM_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
+        monkeypatch.delenv(name, raising=False)
+    if stand_in and not request.node.get_closest_marker("no_driver"):
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in.parent), prepend=":")
+        return stand_in
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    test, stand_in = pyfuncitem.obj, pyfuncitem.funcargs["environment"]
+    pyfuncitem.obj = lambda **arguments: _in_a_child(lambda: test(**arguments), stand_in)
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
+
+
+def _in_a_child(test, stand_in):
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(SECONDS_FOR_A_TEST)
+            if stand_in:
+                ctypes.CDLL(str(stand_in))
+            test()
+            sender.send(None)
+        except BaseException:
+            sender.send(traceback.format_exc()[-8000:])
+        finally:
+            os._exit(0)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    failure = receiver.recv() if receiver.poll() else f"the test's process ended with {code}"
+    if failure:
+        pytest.fail(failure, pytrace=False)

@@ -1,0 +1,217 @@
+// A stand-in for libcuda, so that the C library can be tested with no GPU.
+//
+// Two devices of 1 GiB keep their memory in the host's, really mapped: an early unmap crashes, and a
+// race leaves wrong bytes. Work runs when it is queued, unless its stream waits for a flag. A broken
+// rule aborts. Only the legacy stream and non-blocking ones exist.
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <vector>
+
+namespace {
+
+constexpr int DEVICES = 2;
+constexpr size_t DEVICE_BYTES = size_t{1} << 30;
+constexpr size_t GRANULE = size_t{2} << 20;
+enum { OK = 0, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_READY = 600 };
+
+// Says whether it has run.
+using Work = std::function<bool()>;
+using Graph = std::vector<Work>;
+using Event = std::shared_ptr<bool>;
+
+struct Stream {
+  int device;
+  std::deque<Work> queue;
+  Graph* capture = nullptr;
+  bool is_destroyed = false;
+};
+
+struct Chunk {
+  int file, device;
+  size_t size;
+};
+
+struct Mapping {
+  size_t size;
+  std::set<int> users;
+};
+
+// The first fields of CUmemAllocationProp, and of CUmemAccessDesc.
+struct Properties {
+  int type, handle_types, location_type, device;
+};
+struct Access {
+  int location_type, device;
+};
+
+std::mutex mutex;
+std::deque<Stream> streams{{0}, {1}};
+std::map<char*, Mapping> mappings;
+size_t used[DEVICES];
+const pid_t owner = getpid();
+// A context is its device plus one.
+thread_local std::vector<intptr_t> contexts;
+thread_local unsigned capture_mode = 0;
+
+void require(bool holds, const char* rule) {
+  if (!holds) {
+    std::fprintf(stderr, "stand-in driver: %s\n", rule);
+    std::abort();
+  }
+}
+
+void advance() {
+  for (Stream& stream : streams) {
+    while (!stream.queue.empty() && stream.queue.front()()) {
+      stream.queue.pop_front();
+    }
+  }
+}
+
+template <typename Body>
+int call(Body body) {
+  require(getpid() == owner, "a forked child called it");
+  std::lock_guard lock(mutex);
+  advance();
+  body();
+  advance();
+  return OK;
+}
+
+int wait_until(std::function<bool()> is_done) {
+  for (bool done = false; call([&] { done = is_done(); }), !done;) {
+    usleep(100);
+  }
+  return OK;
+}
+
+int current_device() {
+  require(!contexts.empty(), "no context is current");
+  return contexts.back() - 1;
+}
+
+Stream& find(Stream* handle) {
+  Stream& stream = reinterpret_cast<uintptr_t>(handle) <= 2 ? streams[current_device()] : *handle;
+  require(!stream.is_destroyed, "a destroyed stream was used");
+  return stream;
+}
+
+void enqueue(Stream& stream, Work work) {
+  stream.capture ? stream.capture->push_back(work) : stream.queue.push_back(work);
+}
+
+void require_access(int device, const char* start, size_t size) {
+  for (char* at = const_cast<char*>(start); at < start + size;) {
+    auto above = mappings.upper_bound(at);
+    require(above != mappings.begin(), "the memory is not mapped");
+    auto& [base, mapping] = *--above;
+    require(at < base + mapping.size && mapping.users.count(device), "the device has no access");
+    at = base + mapping.size;
+  }
+}
+
+char* reserve(char* at, size_t size, int flags) {
+  return static_cast<char*>(mmap(at, size, PROT_NONE, flags | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+}
+
+} // namespace
+
+#define CALL(name, parameters, ...) \
+  extern "C" int name parameters { return call([&] { __VA_ARGS__; }); }
+
+CALL(cuInit, (unsigned))
+CALL(cuDriverGetVersion, (int* version), *version = 13000)
+CALL(cuDeviceGetCount, (int* count), *count = DEVICES)
+CALL(cuDeviceGet, (int* device, int ordinal), *device = ordinal)
+CALL(cuDeviceCanAccessPeer, (int* can, int device, int other), *can = device != other)
+// Of the attributes, only virtual memory management is set.
+CALL(cuDeviceGetAttribute, (int* value, int attribute, int), *value = attribute == 102)
+
+CALL(cuDevicePrimaryCtxRetain, (intptr_t * context, int device), *context = device + 1)
+CALL(cuDevicePrimaryCtxRelease_v2, (int))
+CALL(cuCtxPushCurrent_v2, (intptr_t context), contexts.push_back(context))
+CALL(cuCtxPopCurrent_v2, (intptr_t * context), *context = current_device() + 1, contexts.pop_back())
+extern "C" int cuCtxGetDevice(int* device) {
+  return contexts.empty() ? INVALID_CONTEXT : call([&] { *device = current_device(); });
+}
+
+CALL(cuMemGetInfo_v2, (size_t * free, size_t* total),
+     *total = DEVICE_BYTES, *free = DEVICE_BYTES - used[current_device()])
+CALL(cuMemGetAllocationGranularity, (size_t * bytes, void*, int), *bytes = GRANULE)
+CALL(cuMemAddressReserve, (uintptr_t * start, size_t size, size_t, void*, uint64_t),
+     *start = (reinterpret_cast<uintptr_t>(reserve(nullptr, size + GRANULE, 0)) | (GRANULE - 1)) + 1)
+CALL(cuMemAddressFree, (char* start, size_t size), munmap(start, size))
+extern "C" int cuMemCreate(Chunk** chunk, size_t size, const Properties* properties, uint64_t) {
+  int outcome = OUT_OF_MEMORY, device = properties->device;
+  call([&] {
+    if (used[device] + size <= DEVICE_BYTES) {
+      *chunk = new Chunk{memfd_create("chunk", 0), device, size};
+      require(ftruncate((*chunk)->file, size) == 0, "the host has no room");
+      used[device] += size, outcome = OK;
+    }
+  });
+  return outcome;
+}
+CALL(cuMemRelease, (Chunk * chunk), used[chunk->device] -= chunk->size, close(chunk->file), delete chunk)
+CALL(cuMemMap, (char* start, size_t size, size_t, Chunk* chunk, uint64_t),
+     mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, chunk->file, 0),
+     mappings[start] = Mapping{size, {}})
+CALL(cuMemSetAccess, (char* start, size_t, const Access* access, size_t),
+     mappings.at(start).users.insert(access->device))
+CALL(cuMemUnmap, (char* start, size_t size), mappings.erase(start), reserve(start, size, MAP_FIXED))
+CALL(cuMemHostAlloc, (void** pointer, size_t size, unsigned), *pointer = std::calloc(1, size))
+
+CALL(cuStreamCreate, (Stream * *stream, unsigned), *stream = &streams.emplace_back(Stream{current_device()}))
+CALL(cuStreamDestroy_v2, (Stream * stream), find(stream).is_destroyed = true)
+CALL(cuStreamGetCtx, (Stream * stream, intptr_t* context), *context = find(stream).device + 1)
+extern "C" int cuStreamSynchronize(Stream* stream) {
+  return wait_until([&] { return find(stream).queue.empty(); });
+}
+CALL(cuStreamWaitValue32_v2, (Stream * stream, volatile uint32_t* flag, uint32_t least, unsigned),
+     enqueue(find(stream), [=] { return *flag >= least; }))
+CALL(cuMemsetD8Async, (char* to, unsigned char value, size_t size, Stream* stream),
+     require_access(find(stream).device, to, size),
+     enqueue(find(stream), [=] { return std::memset(to, value, size); }))
+CALL(cuMemcpyDtoDAsync_v2, (char* to, const char* from, size_t size, Stream* stream),
+     require_access(find(stream).device, from, size),
+     enqueue(find(stream), [=] { return std::memcpy(to, from, size); }))
+CALL(cuMemcpyDtoHAsync_v2, (char* to, const char* from, size_t size, Stream* stream),
+     require_access(find(stream).device, from, size),
+     enqueue(find(stream), [=] { return std::memcpy(to, from, size); }))
+
+CALL(cuEventCreate, (Event * *event, unsigned), *event = new Event)
+CALL(cuEventDestroy_v2, (Event * event), delete event)
+CALL(cuEventRecord, (Event * event, Stream* stream),
+     require(find(stream).capture == nullptr, "an event was recorded in a capture"),
+     *event = std::make_shared<bool>(false),
+     enqueue(find(stream), [has_passed = *event] { return *has_passed = true; }))
+extern "C" int cuEventQuery(Event* event) {
+  bool has_passed = false;
+  call([&] { has_passed = **event; });
+  return has_passed ? OK : NOT_READY;
+}
+extern "C" int cuEventSynchronize(Event* event) {
+  return wait_until([&] { return **event; });
+}
+
+CALL(cuThreadExchangeStreamCaptureMode, (unsigned* mode), std::swap(*mode, capture_mode))
+CALL(cuStreamIsCapturing, (Stream * stream, int* status), *status = find(stream).capture != nullptr)
+CALL(cuStreamGetCaptureInfo, (Stream * stream, int* status, Graph** id),
+     *id = find(stream).capture, *status = *id != nullptr)
+CALL(cuStreamBeginCapture_v2, (Stream * stream, int), find(stream).capture = new Graph)
+CALL(cuStreamEndCapture, (Stream * stream, Graph** graph),
+     *graph = find(stream).capture, find(stream).capture = nullptr)
+CALL(cuGraphInstantiateWithFlags, (Graph * *executable, Graph* graph, uint64_t), *executable = graph)
+CALL(cuGraphLaunch, (Graph * graph, Stream* stream), for (Work work : *graph) enqueue(find(stream), work))

@@ -1,0 +1,132 @@
+import gc
+import threading
+import types
+
+import pytest
+
+import cuvmm
+from driver import MIB, stat
+
+cupy = pytest.importorskip("cupy")
+
+SPIN = """extern "C" __global__ void spin(long long cycles) {
+    for (long long start = clock64(); clock64() - start < cycles;) {}
+}"""
+
+
+def keep_busy():
+    """About 0.3 s on the current stream."""
+    cupy.RawKernel(SPIN, "spin")((1,), (1,), (cupy.int64(500_000_000),))
+
+
+def test_installing_needs_no_device_and_twice_is_harmless():
+    cuvmm.cupy.install()
+    first = cupy.cuda.get_allocator(), cupy.cuda.Stream.__del__
+    cuvmm.cupy.install()
+    assert (cupy.cuda.get_allocator(), cupy.cuda.Stream.__del__) == first
+    assert first[0].__module__.startswith("cuvmm")
+
+
+@pytest.mark.gpu
+def test_arrays_come_from_cuvmm_and_go_back():
+    cuvmm.cupy.install()
+    numbers = cupy.arange(1 << 20, dtype="int64")
+    assert cuvmm.describe(numbers.data.ptr) == (0, 8 * MIB)
+    assert int(cupy.sort(-numbers)[0]) == 1 - (1 << 20)
+    assert cupy.empty(0).data.ptr == 0
+    assert cupy.get_default_memory_pool().total_bytes() == 0
+    del numbers
+    assert stat("allocation") == 0
+
+
+@pytest.mark.gpu
+def test_running_out_collects_cycles_and_then_raises_cupys_error():
+    cuvmm.cupy.install()
+    cuvmm.set_limit(256 * MIB)
+    gc.disable()
+    cycle = [cupy.empty(200 * MIB, "uint8")]
+    cycle.append(cycle)
+    del cycle
+    kept = cupy.ones(200 * MIB, "uint8")
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="209,715,200 bytes"):
+        cupy.empty(200 * MIB, "uint8")
+    assert int(kept[-1]) == 1
+
+
+@pytest.mark.gpu
+def test_a_busy_stream_keeps_what_it_freed_even_when_it_is_destroyed():
+    cuvmm.cupy.install()
+    # Loading a kernel may wait for the device, so each runs once beforehand.
+    (cupy.full(4, 1, "int32") * 2).sum()
+    keep_busy()
+    cupy.cuda.Device().synchronize()
+    for is_destroyed in False, True:
+        stream = cupy.cuda.Stream(non_blocking=True)
+        with stream:
+            source = cupy.full(16 * MIB, 1, "int32")
+            keep_busy()
+            doubled, address = source * 2, source.data.ptr
+            del source
+            done = stream.record()
+        if is_destroyed:
+            del stream
+        with cupy.cuda.Stream(non_blocking=True):
+            other = cupy.full(16 * MIB, 5, "int32")
+        assert not done.done
+        assert other.data.ptr != address
+        cupy.cuda.Device().synchronize()
+        assert int(doubled.sum()) == 32 * MIB
+
+
+@pytest.mark.gpu
+def test_threads_with_streams_of_their_own_leave_nothing_behind():
+    def work(value):
+        with cupy.cuda.Stream.ptds if value % 2 else cupy.cuda.Stream():
+            sums.append(int(cupy.full(16 * MIB, value, "int32").sum()) // (16 * MIB))
+
+    cuvmm.cupy.install()
+    sums = []
+    for value in range(100):
+        thread = threading.Thread(target=work, args=[value])
+        thread.start()
+        thread.join()
+    assert sums == list(range(100))
+    assert cuvmm.stats()["reserved_bytes.all.peak"] <= 160 * MIB
+    cuvmm.trim()
+    assert stat("reserved_bytes") == 0
+
+
+@pytest.mark.gpu
+def test_a_borrowed_stream_is_kept_alive():
+    cuvmm.cupy.install()
+    owner = cupy.cuda.Stream()
+    foreign = types.SimpleNamespace(__cuda_stream__=owner.__cuda_stream__)
+    with cupy.cuda.Stream.from_external(foreign):
+        numbers = cupy.ones(MIB)
+    handle = owner.ptr
+    del owner, foreign, numbers
+    gc.collect()
+    assert cupy.cuda.Stream().ptr != handle
+    assert cuvmm.trim() > 0
+
+
+@pytest.mark.gpu
+def test_a_capture_allocates_from_a_graph_pool():
+    cuvmm.cupy.install()
+    stream, pool, x = cupy.cuda.Stream(non_blocking=True), cuvmm.GraphPool(), cupy.ones(MIB)
+    (x * 2 + 1).sum().get()
+    with stream, pool.capture(stream):
+        stream.begin_capture()
+        y = x * 2 + 1
+        graph = stream.end_capture()
+    cuvmm.trim()
+    with stream:
+        sentinel = cupy.full(MIB, 9.0)
+        x[:] = 3
+        graph.launch(stream)
+        assert (float(y.sum()), float(sentinel.sum())) == (7 * MIB, 9 * MIB)
+
+        stream.begin_capture()
+        with pytest.raises(cuvmm.Error, match="graph pool"):
+            x * 2
+        stream.end_capture()

@@ -1,0 +1,138 @@
+"""CUDA graphs under PyTorch."""
+
+import copy
+import gc
+import threading
+
+import pytest
+
+import cuvmm
+from driver import MIB, stat
+from pytorch import filled, holds, installed, keep_busy, load_kernels, torch
+
+
+def in_graphs():
+    return cuvmm.stats()["graph_pool_bytes.current"]
+
+
+def capture(work, **options):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, **options):
+        return graph, work()
+
+
+@installed
+def test_a_graph_keeps_its_memory_through_trims_and_moves():
+    x = filled(64 * MIB, 1)
+    graph, y = capture(lambda: (x + 1) * 2)
+    [segment] = [
+        it for it in torch.cuda.memory_snapshot(graph.pool()) if it["total_size"] > 2 * MIB
+    ]
+    assert (segment["segment_pool_id"], segment["total_size"]) == (graph.pool(), 128 * MIB)
+
+    torch.cuda.empty_cache()
+    sentinels = [filled(128 * MIB, 9) for _ in range(8)][::2]
+    sentinels.append(filled(512 * MIB, 9))
+    assert cuvmm.stats()["chunks.moved"] > 0
+    x.fill_(3)
+    graph.replay()
+    assert holds(y, 8)
+    assert all(holds(sentinel, 9) for sentinel in sentinels)
+
+    del graph
+    assert in_graphs() == 0
+    assert holds(y, 8)
+
+
+@installed
+def test_a_shared_pool_lasts_until_its_last_graph_has_gone():
+    x, pool = filled(64 * MIB, 1), torch.cuda.graph_pool_handle()
+    graphs = [capture(lambda: x.copy_(x + 1), pool=pool)[0] for _ in range(5)]
+    assert in_graphs() == 64 * MIB
+    for _ in range(5):
+        torch.cuda.empty_cache()
+        assert in_graphs() == 64 * MIB
+        graphs.pop().replay()
+    assert holds(x, 6)
+    assert in_graphs() == 0
+
+
+@installed
+def test_a_graph_can_die_with_a_replay_queued_on_a_stream_that_never_allocated():
+    load_kernels()
+    x = filled(64 * MIB, 1)
+    graph, _ = capture(lambda: x.copy_(x + 1))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        keep_busy()
+        graph.replay()
+    del graph
+    torch.cuda.empty_cache()
+    torch.cuda.synchronize()
+    assert holds(x, 2)
+
+
+@installed
+def test_a_capture_that_fails_gives_its_memory_back():
+    x = filled(64 * MIB, 1)
+    with pytest.raises(RuntimeError, match="captur"):
+        capture(lambda: (x + 1).sum().item())
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert in_graphs() == 0
+    assert stat("reserved_bytes") <= 66 * MIB
+    assert holds(x + 1, 2)
+
+
+@installed
+def test_forked_streams_and_frees_in_a_capture():
+    def work():
+        main, early = torch.cuda.current_stream(), x + 1
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            far = early * 2
+        early.record_stream(side)
+        del early
+        near = x + 5
+        main.wait_stream(side)
+        return far + near
+
+    x, side = filled(64 * MIB, 1), torch.cuda.Stream()
+    graph, y = capture(work)
+    graph.replay()
+    assert holds(y, 10)
+
+
+@installed
+def test_captures_survive_a_thread_that_allocates_frees_and_trims():
+    def churn():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            while not is_done.is_set():
+                rounds.append(torch.empty(len(rounds) % 7 * 9 * MIB + 1, device="cuda").numel())
+                cuvmm.trim()
+
+    x, is_done, rounds = filled(MIB, 0), threading.Event(), []
+    thread = threading.Thread(target=churn)
+    thread.start()
+    for _ in range(200):
+        capture(lambda: x.copy_(x + 1))[0].replay()
+    assert thread.is_alive()
+    is_done.set()
+    thread.join()
+    assert holds(x, 200)
+    assert len(rounds) > 20
+
+
+@installed
+def test_graphed_training_matches_eager_training():
+    layers = [torch.nn.Linear(512, 512), torch.nn.ReLU(), torch.nn.Linear(512, 8)]
+    eager = torch.nn.Sequential(*layers).cuda()
+    batches = torch.randn(5, 64, 512, device="cuda")
+    graphed = torch.cuda.make_graphed_callables(copy.deepcopy(eager), (batches[0].clone(),))
+    for model in eager, graphed:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in batches:
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+            torch.cuda.empty_cache()
+    torch.testing.assert_close(list(graphed.parameters()), list(eager.parameters()))

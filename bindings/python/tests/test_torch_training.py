@@ -1,0 +1,79 @@
+"""The larger parts of PyTorch: cuDNN's search, the compiler, workers and ranks."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from driver import MIB
+from pytorch import filled, holds, installed, torch
+
+
+@installed
+def test_cudnn_searches_for_its_algorithm():
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    layer, images = torch.nn.Conv2d(32, 32, 3), torch.randn(8, 32, 64, 64)
+    expected = layer(images)
+    actual = layer.cuda()(images.cuda())
+    actual.sum().backward()
+    torch.testing.assert_close(actual.cpu(), expected, atol=1e-3, rtol=1e-3)
+
+
+def formula(x):
+    return (x.sin() @ x).relu().sum(0)
+
+
+@installed
+def test_the_compiler_works_in_its_default_mode_and_refuses_trees_of_graphs():
+    torch._inductor.config.compile_threads = 1
+    x = torch.randn(256, 256, device="cuda", requires_grad=True)
+    outputs = torch.compile(formula)(x), formula(x)
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(
+        *[torch.autograd.grad(y.sum(), x) for y in outputs], atol=1e-3, rtol=1e-3
+    )
+
+    x = x.detach()
+    with pytest.raises(NotImplementedError, match="reduce-overhead"):
+        torch.compile(formula, mode="reduce-overhead")(x)
+
+    torch._dynamo.reset()
+    torch._inductor.config.triton.cudagraph_trees = False
+    graphed = torch.compile(formula, mode="reduce-overhead")
+    for scale in range(3):
+        torch.testing.assert_close(graphed(x * scale), formula(x * scale))
+
+
+class Freeing(torch.utils.data.Dataset):
+    """Its workers free the tensors that they inherit."""
+
+    def __init__(self):
+        self.inherited = [filled(MIB, 1) for _ in range(2)]
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        self.inherited.clear()
+        return torch.full((1024,), index)
+
+
+@installed
+def test_forked_workers_load_data():
+    data = Freeing()
+    options = {"num_workers": 2, "pin_memory": True, "multiprocessing_context": "fork"}
+    batches = torch.utils.data.DataLoader(data, 8, **options)
+    assert sum(batch.cuda(non_blocking=True).sum() for batch in batches) == 1024 * sum(range(64))
+    assert holds(torch.cat(data.inherited), 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_distributed_training_under_torchrun(ranks):
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--master-addr=127.0.0.1", str(Path(__file__).with_name("rank.py"))]
+    ran = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (ran.returncode, ran.stdout.count("agrees under cuvmm")) == (0, ranks), ran.stderr[
+        -3000:
+    ]
