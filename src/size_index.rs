@@ -70,6 +70,7 @@ pub(crate) struct SizeIndex {
     /// A bit for each bin that has an entry.
     used: [u64; WORDS],
     bins: Vec<Bin>,
+    bytes: usize,
 }
 
 #[inline]
@@ -84,8 +85,14 @@ impl SizeIndex {
         self.used_words == 0
     }
 
+    /// The sum of the entries' sizes.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     #[inline(always)]
     pub fn insert(&mut self, entry: Entry) {
+        self.bytes = self.bytes.wrapping_add(entry.len);
         let number = bin_of(entry.len);
         if number >= self.bins.len() {
             self.add_bins(number + 1);
@@ -104,6 +111,7 @@ impl SizeIndex {
     /// Takes out an entry that is in the index.
     #[inline(always)]
     pub fn remove(&mut self, entry: Entry) {
+        self.bytes = self.bytes.wrapping_sub(entry.len);
         let number = bin_of(entry.len);
         let bin = &mut self.bins[number];
         if bin.others.is_empty() {

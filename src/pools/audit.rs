@@ -6,7 +6,7 @@ use super::Pools;
 use super::blocks::{Label, State};
 use super::fences::Cargo;
 use crate::backing::Kind;
-use crate::size_index::Entry;
+use crate::size_index::{Entry, SizeIndex};
 use crate::units::{BLOCK_ALIGN, Span};
 
 type Finding = Result<(), String>;
@@ -50,7 +50,11 @@ impl Pools {
             ensure!(index.at_least(entry.len).any(|it| it == entry), "{span:?} is not indexed");
             indexed += 1;
         }
-        ensure!(self.blocks.index_entries().count() == indexed, "an index has a stale entry");
+        let entries = self.blocks.indexes().flat_map(|index| index.at_least(0));
+        ensure!(entries.count() == indexed, "an index has a stale entry");
+        let is_summed =
+            |it: &SizeIndex| it.bytes() == it.at_least(0).map(|it| it.len).sum::<usize>();
+        ensure!(self.blocks.indexes().all(is_summed), "an index has lost count of its bytes");
 
         let live = self.spans(|state| matches!(state, State::Live(_) | State::Tied(_)));
         let allocated: usize = live.iter().map(|span| span.len()).sum();
@@ -115,6 +119,8 @@ impl Pools {
             ensure!(stranded.is_none(), "nothing will ever free {stranded:?}");
 
             let live = self.spans(|it| it == State::Live(stream) || it == State::Tied(stream));
+            let live_bytes: usize = live.iter().map(|span| span.len()).sum();
+            ensure!(live_bytes == account.appetite.live, "{stream:?} has lost count of its bytes");
             let workspaces = self.workspaces.of(|_, owner| owner == stream).len();
             ensure!(live.len() <= users + workspaces, "{stream:?} has lost count of its blocks");
             let tied = self.ties.values().filter(|ties| ties.streams.contains(&stream)).count();

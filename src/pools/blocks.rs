@@ -47,7 +47,8 @@ impl PoolId {
 pub(super) struct Pool(u32);
 
 impl Pool {
-    pub const GENERAL: [Self; 2] = [Self(0), Self(1)];
+    pub const GENERAL: [Self; 2] = [Self(0), Self::LARGE];
+    pub const LARGE: Self = Self(1);
 
     #[inline]
     pub fn id(self) -> PoolId {
@@ -370,8 +371,8 @@ impl Blocks {
     }
 
     #[cfg(feature = "sim")]
-    pub fn index_entries(&self) -> impl Iterator<Item = Entry> {
-        self.rows.0.iter().flatten().flat_map(|index| index.at_least(0))
+    pub fn indexes(&self) -> impl Iterator<Item = &SizeIndex> {
+        self.rows.0.iter().flatten()
     }
 
     /// Gives the lowest of the claimed intervals.

@@ -56,6 +56,9 @@ impl Pools {
         self.books.live_requested += bytes;
         let (class, len) =
             (self.blocks.map().value(id).pool.class(), self.blocks.map().span(id).len());
+        let appetite = &mut self.account_mut(stream).appetite;
+        appetite.live += len;
+        appetite.peak = appetite.peak.max(appetite.live);
         let stats = &mut self.backing.stats;
         stats.allocation.add(class, 1);
         stats.allocated_bytes.add(class, len);
@@ -71,6 +74,7 @@ impl Pools {
         self.books.live_requested -= self.books.requested(id);
         let (class, len) =
             (self.blocks.map().value(id).pool.class(), self.blocks.map().span(id).len());
+        self.account_mut(stream).appetite.live -= len;
         let stats = &mut self.backing.stats;
         stats.allocation.sub(class, 1);
         stats.allocated_bytes.sub(class, len);

@@ -56,26 +56,29 @@ impl Pools {
         self.streams.barrier()
     }
 
-    /// Takes in what the streams have finished with, and fences what they haven't, so that a later
-    /// call can take that in. `own` keeps the cache that has no fence yet: it can use it as it is.
+    /// Takes in what the streams have finished with. `own` keeps the cache that has no fence yet:
+    /// it can use it as it is.
     pub(super) fn collect_all(&mut self, own: Option<StreamId>) -> Outcome {
         self.settle_unused_streams();
         for stream in self.streams.ids() {
             if Some(stream) == own {
                 self.pass_recorded_fences(stream)?;
-                continue;
+            } else {
+                self.collect(stream)?;
             }
-            self.collect_and_fence(stream)?;
         }
         self.pass_loose_fences(usize::MAX)
     }
 
-    pub(super) fn collect_and_fence(&mut self, stream: StreamId) -> Outcome {
-        self.collect(stream)?;
+    /// Fences the caches of all streams but `own`, so that a later call can take them in.
+    pub(super) fn fence_caches(&mut self, own: Option<StreamId>) {
+        self.streams.ids().filter(|&it| Some(it) != own).for_each(|it| self.fence_cache(it));
+    }
+
+    pub(super) fn fence_cache(&mut self, stream: StreamId) {
         if self.account(stream).fenced_epochs < MAX_SPECULATIVE_EPOCHS {
             self.fence_frees(stream);
         }
-        Ok(())
     }
 
     /// Makes idle all that the stream has finished with.
@@ -85,6 +88,7 @@ impl Pools {
             self.pass_recorded_fences(stream)?;
         } else if self.has_unfinished(stream) && self.pass_fences(stream)? {
             self.make_idle(stream, None);
+            self.account_mut(stream).appetite.has_rival = false;
         }
         Ok(())
     }
@@ -163,8 +167,7 @@ impl Pools {
     }
 
     pub(super) fn cached_bytes(&self, stream: StreamId) -> usize {
-        let entries = Pool::GENERAL.map(|pool| self.blocks.cached(pool, stream).at_least(0));
-        entries.into_iter().flatten().map(|entry| entry.len).sum()
+        Pool::GENERAL.iter().map(|&pool| self.blocks.cached(pool, stream).bytes()).sum()
     }
 
     /// Turns vacated addresses into holes. No work uses them any more.
@@ -177,7 +180,7 @@ impl Pools {
         let _ = self.backing.flush();
     }
 
-    fn has_cache(&self, stream: StreamId) -> bool {
+    pub(super) fn has_cache(&self, stream: StreamId) -> bool {
         Pool::GENERAL.iter().any(|&pool| !self.blocks.cached(pool, stream).is_empty())
     }
 

@@ -99,6 +99,7 @@ impl Pools {
         }
         // No fence can be recorded on a stream in the capture, so this is the last chance for one.
         self.collect_all(None)?;
+        self.fence_caches(None);
         let shared = sibling.and_then(|graph| self.graphs.leases.get(&graph)).map(|it| it.pool);
         let pool = shared.unwrap_or_else(|| self.graphs.unused_pool());
         let id = begin()?;

@@ -15,6 +15,8 @@ use crate::units::{BLOCK_ALIGN, Span};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Effort {
     Usual,
+    /// Leaves the idle blocks alone, unless the stream's own cache has too little to move.
+    Thrifty,
     /// Searches everywhere, and asks for as little as will do.
     LastResort,
 }
@@ -39,6 +41,7 @@ impl Pools {
         let stream_is_idle = stream.map_or(Ok(false), |stream| self.pass_fences(stream))?;
         let found = match effort {
             Effort::Usual => Site::find(&self.blocks, request),
+            Effort::Thrifty => Site::find_in_cache(&self.blocks, request),
             Effort::LastResort => Site::find_anywhere(&self.blocks, request),
         };
         let site = if found.is_some() { found } else { self.reserve(request, granule)? };
@@ -46,7 +49,13 @@ impl Pools {
 
         self.backing.flush()?;
         let terms = self.terms(request, effort, granule)?;
-        let find_donors = || self.donors(site, stream, stream_is_idle, granule);
+        let find_donors = || {
+            let mut donors = self.donors(site, stream, stream_is_idle, granule);
+            if effort == Effort::Thrifty {
+                donors.sort_by_key(|donor| !donor.is_busy);
+            }
+            donors
+        };
         let planner = Planner::new(terms, self.physical(), find_donors);
         let Some(plan) = planner.fill(site.span, &site.holes(&self.blocks)) else {
             return Ok(None);
@@ -58,8 +67,8 @@ impl Pools {
         let ceiling = self.ceiling(effort)?;
         let live = self.in_use() + request.len();
         // Slack spares a job moves that repeat. Each new private pool would need them all the same.
-        let budget =
-            if request.pool().is_private() { self.physical() } else { self.policy.budget(live) };
+        let has_slack = !request.pool().is_private() && effort != Effort::Thrifty;
+        let budget = if has_slack { self.policy.budget(live) } else { self.physical() };
         let chunk_len = self.policy.chunk_len(request.len(), live, ceiling);
         Ok(Terms {
             granule,
@@ -68,7 +77,7 @@ impl Pools {
             budget: budget.min(ceiling),
             ceiling,
             may_move: self.policy.may_move(),
-            may_overshoot: effort == Effort::Usual,
+            may_overshoot: effort != Effort::LastResort,
         })
     }
 
@@ -133,7 +142,7 @@ impl Pools {
 
     /// The state of what growth adds beyond the request. Chunks that move within the general pools
     /// bring the stream's queued work with them, so it is not idle there.
-    fn spare_state(&mut self, request: Request) -> State {
+    pub(super) fn spare_state(&mut self, request: Request) -> State {
         if request.pool().is_private() {
             return State::Idle;
         }

@@ -11,6 +11,7 @@ mod grow;
 mod pins;
 mod plan;
 mod policy;
+mod rivalry;
 mod site;
 mod slow_path;
 mod stream_life;
@@ -27,6 +28,7 @@ use self::fences::Cargo;
 pub(crate) use self::graphs::GraphId;
 use self::graphs::Graphs;
 use self::policy::Policy;
+use self::rivalry::Draws;
 use self::stream_life::Account;
 use self::ties::Ties;
 use self::workspaces::Workspaces;
@@ -104,6 +106,7 @@ pub(crate) struct Pools {
     books: Books,
     /// Whether the last request found the usual means not enough.
     was_short: bool,
+    draws: Draws,
 }
 
 impl Pools {
@@ -120,6 +123,7 @@ impl Pools {
             settings: Settings::default(),
             books: Books::default(),
             was_short: false,
+            draws: Draws::default(),
         };
         pools.set_settings(settings);
         pools
@@ -145,10 +149,17 @@ impl Pools {
         &mut self.backing
     }
 
-    /// The fast path: no driver call, and `None` if it finds nothing.
+    /// The fast path, and `None` if it finds nothing. It calls no driver, but at a takeover.
     #[inline]
     pub fn allocate_cached(&mut self, request: Request) -> Option<Grant> {
-        self.allocate_from(request.pool(), self.rounded(request))
+        let (pool, request) = (request.pool(), self.rounded(request));
+        let best = self.blocks.best_fit(pool, request.stream, request.len())?;
+        let is_shared =
+            || self.blocks.map().value(best.id).state == State::Idle && !pool.is_private();
+        if self.is_unrivalled(request.stream) || !is_shared() {
+            return self.allocate_at(best, pool, request);
+        }
+        self.allocate_among_rivals(request)
     }
 
     #[inline]
@@ -183,10 +194,13 @@ impl Pools {
         Request { len: self.settings.divisions.round(request.bytes), ..request }
     }
 
-    #[inline(always)]
     fn allocate_from(&mut self, pool: Pool, request: Request) -> Option<Grant> {
+        self.allocate_at(self.blocks.best_fit(pool, request.stream, request.len())?, pool, request)
+    }
+
+    #[inline(always)]
+    fn allocate_at(&mut self, best: Entry, pool: Pool, request: Request) -> Option<Grant> {
         let Request { align, stream, .. } = request;
-        let best = self.blocks.best_fit(pool, stream, request.len())?;
         let (id, span) = match best.span().first_aligned(request.len(), align) {
             Some(span) if !self.is_oversize(best.id) => (best.id, span),
             _ => self.fit_unusually(pool, request, best)?,

@@ -86,12 +86,22 @@ impl Policy {
         let earned = |most: usize| {
             self.history.peak_held.max(peak + most.min(self.history.moved_bytes / RENT_PER_BYTE))
         };
-        let budget = match self.slack {
-            Slack::Unlimited => usize::MAX,
-            Slack::Fraction(0.0) => earned(0),
-            Slack::Fraction(share) => earned((peak as f64 * share) as usize + FIXED_SLACK),
-        };
+        let budget = self.most_slack(peak).map_or(usize::MAX, earned);
         budget.min(self.collect_above.unwrap_or(usize::MAX))
+    }
+
+    /// What a stream with a rival may have, live and cached, before it moves its own chunks. The
+    /// other half of the slack is for what its rivals waste.
+    pub fn stream_budget(&self, peak: usize) -> usize {
+        self.most_slack(peak).map_or(usize::MAX, |slack| peak + slack / 2)
+    }
+
+    fn most_slack(&self, peak: usize) -> Option<usize> {
+        match self.slack {
+            Slack::Unlimited => None,
+            Slack::Fraction(0.0) => Some(0),
+            Slack::Fraction(share) => Some((peak as f64 * share) as usize + FIXED_SLACK),
+        }
     }
 
     /// The size of new chunks for a request of `len` bytes, before rounding up to granules.

@@ -11,6 +11,13 @@ use crate::units::{Address, Span};
 /// much has a large free block in it, and a bound keeps the search from growing with the heap.
 const ANCHORS: usize = 16;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Search {
+    Usual,
+    CacheOnly,
+    Full,
+}
+
 /// Addresses for a request, made of holes and of free blocks that its stream may use.
 #[derive(Clone, Copy)]
 pub(super) struct Site {
@@ -29,26 +36,34 @@ impl Site {
 
     /// The best site around a few anchors in the request's own pool.
     pub fn find(blocks: &Blocks, request: Request) -> Option<Self> {
-        Self::find_in(blocks, request, request.pool(), ANCHORS)
+        Self::find_in(blocks, request, request.pool(), Search::Usual)
+    }
+
+    /// The same, clear of the idle blocks.
+    pub fn find_in_cache(blocks: &Blocks, request: Request) -> Option<Self> {
+        Self::find_in(blocks, request, request.pool(), Search::CacheOnly)
     }
 
     /// The best site around any free block of either pool.
     pub fn find_anywhere(blocks: &Blocks, request: Request) -> Option<Self> {
         let sites =
-            request.pools.both().map(|pool| Self::find_in(blocks, request, pool, usize::MAX));
+            request.pools.both().map(|pool| Self::find_in(blocks, request, pool, Search::Full));
         let cost =
             |site: &Self| (site.missing, blocks.map().value(site.near).pool != request.pool());
         sites.into_iter().flatten().min_by_key(cost)
     }
 
-    fn find_in(blocks: &Blocks, request: Request, pool: Pool, anchors: usize) -> Option<Self> {
+    fn find_in(blocks: &Blocks, request: Request, pool: Pool, search: Search) -> Option<Self> {
+        let anchors = if search == Search::Full { usize::MAX } else { ANCHORS };
+        let idle = (search != Search::CacheOnly).then(|| blocks.idle(pool));
         let holes = blocks.holes(pool);
         let hole = holes.best_fit(request.padded_len()).or_else(|| holes.at_least(0).next_back());
-        [blocks.cached(pool, request.stream), blocks.idle(pool)]
+        [blocks.cached(pool, request.stream)]
             .into_iter()
+            .chain(idle)
             .flat_map(|index| index.at_least(0).rev().take(anchors))
             .chain(hole)
-            .flat_map(|anchor| Self::around(blocks, anchor.id, request))
+            .flat_map(|anchor| Self::around(blocks, anchor.id, request, search))
             .min_by_key(|site| (site.missing, site.span.start))
     }
 
@@ -66,10 +81,18 @@ impl Site {
     }
 
     /// The lowest site near `anchor`, and those that start and end with it, shifted to fit.
-    fn around(blocks: &Blocks, anchor: IntervalId, request: Request) -> impl Iterator<Item = Self> {
+    fn around(
+        blocks: &Blocks,
+        anchor: IntervalId,
+        request: Request,
+        search: Search,
+    ) -> impl Iterator<Item = Self> {
         let (len, align) = (request.len(), request.align);
-        let is_usable =
-            |state: State| state == State::Hole || state.is_free_for(Some(request.stream));
+        let is_usable = |state: State| match state {
+            State::Hole => true,
+            State::Idle => search != Search::CacheOnly,
+            _ => state.is_free_for(Some(request.stream)),
+        };
         let run = blocks.run_around(anchor, request.padded_len(), is_usable).span;
         let Span { start, end } = blocks.map().span(anchor);
         let starts = run.first_aligned(len, align).map(|lowest| {

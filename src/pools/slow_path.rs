@@ -4,6 +4,7 @@ use super::grow::Effort;
 use super::site::Site;
 use super::{Grant, Pools, Progress, Request};
 use crate::backend::Backend;
+use crate::driver::Outcome;
 use crate::error::{DriverError, Error, OutOfMemory, Result, code};
 use crate::snapshot::Action;
 use crate::streams::StreamId;
@@ -18,16 +19,12 @@ impl Pools {
         }
 
         self.collect_all(Some(stream))?;
-        if let Some(grant) = self.allocate_in_place(request) {
-            return Ok(Progress::Done(grant));
-        }
-        // A fallback segment can't be made of idle ones, so there they go first.
-        if self.backing.kind.backend() == Backend::Fallback {
-            self.collect_garbage(stream, request.len());
-        }
-        if let Some(grant) = unless_short(self.grow(request, Effort::Usual))? {
-            self.policy.note_live(self.in_use());
-            self.collect_garbage(stream, 0);
+        let created = self.backing.stats.chunks.created;
+        if let Some(grant) = self.allocate_without_waiting(request)? {
+            // A fence breaks a cache up, so there is none until the others' memory has been missed.
+            if self.backing.stats.chunks.created > created {
+                self.fence_caches(Some(stream));
+            }
             return Ok(Progress::Done(grant));
         }
 
@@ -59,9 +56,37 @@ impl Pools {
         cached.map_or_else(|| self.allocate_slowly(request), Ok)
     }
 
+    fn allocate_without_waiting(&mut self, request: Request) -> Outcome<Option<Grant>> {
+        let (stream, is_vmm) = (request.stream, self.backing.kind.backend() == Backend::Vmm);
+        self.note_draw(stream);
+        self.inherit(request);
+        if self.must_be_thrifty(request) {
+            // If it is idle, it is in nobody's way.
+            self.collect(stream)?;
+        }
+        let is_thrifty = is_vmm && self.must_be_thrifty(request);
+        let (found, effort) = match is_thrifty {
+            true => (self.allocate_from_cache(request), Effort::Thrifty),
+            false => (self.allocate_in_place(request), Effort::Usual),
+        };
+        if found.is_some() {
+            return Ok(found);
+        }
+        // A fallback segment can't be made of idle ones, so there they go first.
+        if !is_vmm {
+            self.collect_garbage(stream, request.len());
+        }
+        let grown = unless_short(self.grow(request, effort))?;
+        if grown.is_some() {
+            self.policy.note_live(self.in_use());
+            self.collect_garbage(stream, 0);
+        }
+        Ok(grown.or_else(|| self.allocate_in_place(request)))
+    }
+
     /// What the fast path overlooks, and still needs no memory mapped.
     fn allocate_in_place(&mut self, request: Request) -> Option<Grant> {
-        self.allocate_cached(request)
+        self.allocate_from(request.pool(), request)
             // A large block pins nothing in the small pool, so it may borrow there.
             .or_else(|| self.allocate_from(request.pools.small(), request))
             // Neighbours that differ in their fences have not merged, and may serve together.

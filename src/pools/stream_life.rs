@@ -3,6 +3,7 @@
 use super::Pools;
 use super::blocks::{Epoch, PoolId};
 use super::fences::Cargo;
+use super::rivalry::Appetite;
 use crate::driver::{Outcome, with_second_try};
 use crate::error::{DriverError, Error, Result};
 use crate::streams::{StreamId, StreamKey, StreamOwner};
@@ -20,6 +21,7 @@ pub(super) struct Account {
     /// Its workspaces, and the blocks that are tied to it. Unlike its users, these keep it open
     /// only while it can get more work.
     pub needs: usize,
+    pub appetite: Appetite,
 }
 
 impl Pools {
@@ -99,6 +101,7 @@ impl Pools {
             let _ = self.final_fence(stream);
             if self.streams.is_sealed(stream) || !self.streams.can_linger(stream) {
                 self.streams.close(stream);
+                self.account_mut(stream).appetite = Appetite::default();
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use super::Pools;
 use super::blocks::{Edit, Pool, State};
+use super::stream_life::Account;
 use crate::backing::Kind;
 use crate::driver::Outcome;
 use crate::size_index::Entry;
@@ -14,9 +15,13 @@ impl Pools {
         let before = self.physical();
         if before > target {
             self.collect_all(None)?;
+            self.fence_caches(None);
         }
         self.release_idle(target)?;
         self.policy.start_afresh(self.in_use(), self.physical());
+        for Account { appetite, .. } in &mut self.accounts {
+            appetite.peak = appetite.live;
+        }
         Ok(before - self.physical())
     }
 
@@ -25,7 +30,8 @@ impl Pools {
     pub(super) fn collect_garbage(&mut self, own: StreamId, coming: usize) {
         let target = self.policy.collect_above.map(|most| most.saturating_sub(coming));
         if let Some(target) = target.filter(|&target| self.physical() > target) {
-            let _ = self.collect_and_fence(own).and_then(|()| self.release_idle(target));
+            let _ = self.collect(own).and_then(|()| self.release_idle(target));
+            self.fence_cache(own);
         }
     }
 

@@ -12,6 +12,8 @@ pub(super) struct Barrier {
     is_on: bool,
     /// Serves again until something new depends on the streams' work.
     latest: Option<Fence>,
+    /// The only stream that it found busy, if there was just one.
+    busy_alone: Option<StreamId>,
     /// Behind the last work of the streams that have been closed.
     farewells: Fence,
 }
@@ -46,6 +48,11 @@ impl<T> Streams<T> {
         Ok(self.barrier.latest.clone())
     }
 
+    /// Whether all that has been freed waits for no work but this stream's.
+    pub fn is_busy_alone(&self, id: StreamId) -> bool {
+        self.barrier.latest.is_some() && self.barrier.busy_alone == Some(id)
+    }
+
     /// Closes a stream that may still have users. Says whether it could: a capture prevents it.
     pub fn retire(&mut self, id: StreamId) -> Outcome<bool> {
         let Some(key) = self.key(id) else { return Ok(true) };
@@ -70,6 +77,7 @@ impl<T> Streams<T> {
 
     fn record_everywhere(&mut self) -> Outcome<Option<Fence>> {
         self.barrier.farewells.drop_passed();
+        self.barrier.busy_alone = None;
         let mut fence = self.barrier.farewells.clone();
         for id in self.ids() {
             let Some(key) = self.key(id).filter(|key| key.is_here()) else { continue };
@@ -77,7 +85,10 @@ impl<T> Streams<T> {
             match self.record(probe, key.raw)? {
                 None => return Ok(None),
                 Some(event) if event.was_seen_passed() => self.probe = Some(event),
-                Some(event) => fence.add(event),
+                Some(event) => {
+                    self.barrier.busy_alone = fence.is_empty().then_some(id);
+                    fence.add(event);
+                }
             }
         }
         Ok(Some(fence))

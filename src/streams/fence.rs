@@ -11,6 +11,10 @@ use crate::driver::{Event, Outcome};
 pub(crate) struct Fence(SmallVec<[Arc<Event>; 1]>);
 
 impl Fence {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn add(&mut self, event: Event) {
         self.0.push(Arc::new(event));
     }

@@ -11,6 +11,7 @@ mod peers;
 mod platforms;
 mod pressure;
 mod rig;
+mod rivals;
 mod settings;
 mod sharing;
 mod snapshots;

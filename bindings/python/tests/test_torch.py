@@ -127,7 +127,7 @@ def test_raw_pointers_and_copies():
 @installed
 def test_a_snapshot_has_the_blocks_the_history_and_the_python_frames(tmp_path):
     def frames(entry):
-        return [frame["name"] for frame in entry["frames"]][:2]
+        return [frame["name"] for frame in entry.get("frames", [])][:2]
 
     def make():
         return filled(5 * MIB, 1)

@@ -31,6 +31,19 @@ fn a_stream_still_reuses_its_own_memory_at_once() {
 }
 
 #[test]
+fn a_streams_own_work_keeps_no_memory_from_it() {
+    for backend in BACKENDS {
+        let rig = HostRig::on(backend);
+        let [home, user] = [0; 2].map(|_| rig.lane());
+        let block = rig.lent(GIB, &home, &user);
+        let address = block.address();
+        rig.free(block).unwrap();
+        assert_eq!(rig.cycle(GIB, &user), address);
+        assert_ne!(rig.cycle(GIB, &home), address);
+    }
+}
+
+#[test]
 fn a_trim_waits_for_a_stream_that_was_not_recorded() {
     for backend in BACKENDS {
         let rig = HostRig::on(backend);

@@ -257,6 +257,11 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
     unsupported(OTHER_POOLS);
   }
 
+  bool checkPoolLiveAllocations(c10::DeviceIndex, c10::MempoolId_t, const std::unordered_set<void*>&)
+      override {
+    unsupported(OTHER_POOLS);
+  }
+
   ShareableHandle shareIpcHandle(void*) override {
     unsupported(IPC);
   }
