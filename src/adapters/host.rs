@@ -19,6 +19,8 @@ pub fn current_device() -> Result<Option<usize>> {
 
 /// An allocator that passes freed memory to another stream, or unmaps it, only when every stream
 /// that it knows has run all that it had at the free.
+///
+/// Other threads' per-thread streams count only while it knows the legacy stream, which waits for them.
 #[derive(Debug)]
 pub struct Hosted(Allocator);
 
@@ -55,7 +57,7 @@ impl Hosted {
 
     /// A pool for the graphs that the host captures itself.
     pub fn graph_pool(&self) -> GraphPool {
-        GraphPool { allocator: self.0.clone(), leases: Vec::new(), open: None }
+        GraphPool { allocator: self.0.clone(), lease: None, open: None }
     }
 }
 
@@ -70,8 +72,8 @@ impl std::ops::Deref for Hosted {
 /// Keeps the memory of its graphs until it is dropped and the known streams have run their work.
 pub struct GraphPool {
     allocator: Allocator,
-    /// One for each capture.
-    leases: Vec<Lease>,
+    /// That of its first capture, which takes over those of the others.
+    lease: Option<Lease>,
     open: Option<GraphId>,
 }
 
@@ -83,9 +85,8 @@ impl GraphPool {
             return Err(Error::Capture("the pool is already in one"));
         }
         stream.require_capturable()?;
-        let sibling = self.leases.first().and_then(|lease| lease.graph);
-        let (graph, _) = self.allocator.lock().open_capture(origin, sibling, || Ok(None))?;
-        self.leases.push(Lease { stream: stream.clone(), graph: Some(graph) });
+        let (graph, _) = self.allocator.lock().open_capture(origin, self.first(), || Ok(None))?;
+        self.lease.get_or_insert_with(|| Lease { stream: stream.clone(), graph: Some(graph) });
         self.open = Some(graph);
         Ok(())
     }
@@ -93,13 +94,21 @@ impl GraphPool {
     /// That capture has ended or failed, or will not begin.
     pub fn end(&mut self) -> Result<()> {
         let graph = self.open.take().ok_or(Error::Capture("the pool is in none"))?;
-        self.allocator.lock().close_capture(graph, || ());
+        let mut pools = self.allocator.lock();
+        pools.close_capture(graph, || ());
+        if let Some(first) = self.first().filter(|&first| first != graph) {
+            pools.merge_graph(graph, first);
+        }
         Ok(())
     }
 
     /// Its [number in snapshots](crate::Segment::pool), from the first capture on.
     pub fn number(&self) -> Option<u32> {
-        self.allocator.lock().pool_number(self.leases.first()?.graph?)
+        self.allocator.lock().pool_number(self.first()?)
+    }
+
+    fn first(&self) -> Option<GraphId> {
+        self.lease.as_ref()?.graph
     }
 }
 

@@ -48,6 +48,10 @@ pub(super) struct Graphs {
 }
 
 impl Graphs {
+    pub fn has_member(&self, stream: StreamId) -> bool {
+        self.captures.iter().any(|capture| capture.members.contains(&stream))
+    }
+
     fn index_of(&self, id: CaptureId) -> Option<usize> {
         self.captures.iter().position(|capture| capture.id == Some(id))
     }
@@ -94,12 +98,12 @@ impl Pools {
         sibling: Option<GraphId>,
         begin: impl FnOnce() -> Outcome<Id>,
     ) -> Result<(GraphId, Id)> {
-        if self.graphs.captures.iter().any(|capture| capture.members.contains(&origin)) {
+        if self.graphs.has_member(origin) {
             return Err(Error::Capture("the stream is already in one"));
         }
         // No fence can be recorded on a stream in the capture, so this is the last chance for one.
         self.collect_all(None)?;
-        self.fence_caches(None);
+        self.streams.ids().for_each(|stream| self.fence_frees(stream));
         let shared = sibling.and_then(|graph| self.graphs.leases.get(&graph)).map(|it| it.pool);
         let pool = shared.unwrap_or_else(|| self.graphs.unused_pool());
         let id = begin()?;
@@ -192,6 +196,17 @@ impl Pools {
         let indexes = self.graphs.of_this_thread();
         indexes.iter().for_each(|&index| self.hold(block, index));
         !indexes.is_empty()
+    }
+
+    /// Makes `heir`, of the same pool, keep all that `graph` does.
+    pub fn merge_graph(&mut self, graph: GraphId, heir: GraphId) {
+        let held = self.graphs.leases.get_mut(&graph).map(|lease| std::mem::take(&mut lease.held));
+        for block in held.into_iter().flatten() {
+            if !self.graphs.leases.get_mut(&heir).is_some_and(|lease| lease.held.insert(block)) {
+                self.release_hold(block);
+            }
+        }
+        self.forget_graph(graph);
     }
 
     /// The graph will not be launched again. Its launches were on `stream`.

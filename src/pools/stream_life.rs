@@ -63,7 +63,7 @@ impl Pools {
     /// Gives up the handle at once, whatever the stream has. All streams must be fenced together:
     /// the fences on the others then stand in for those that it can no longer get.
     pub fn forget_stream(&mut self, stream: StreamId) -> Result<()> {
-        if !self.streams.retire(stream)? {
+        if self.graphs.has_member(stream) || !self.streams.retire(stream)? {
             return Err(Error::Capture("a stream can't be forgotten while it is in one"));
         }
         self.end_needs(stream);

@@ -11,11 +11,15 @@ use crate::driver::{Event, Outcome, with_second_try};
 pub(super) struct Barrier {
     is_on: bool,
     /// Serves again until something new depends on the streams' work.
-    latest: Option<Fence>,
-    /// The only stream that it found busy, if there was just one.
-    busy_alone: Option<StreamId>,
+    latest: Option<Recording>,
     /// Behind the last work of the streams that have been closed.
     farewells: Fence,
+}
+
+struct Recording {
+    fence: Fence,
+    /// The only stream that was busy, if there was just one.
+    busy_alone: Option<StreamId>,
 }
 
 impl<T> Streams<T> {
@@ -29,7 +33,7 @@ impl<T> Streams<T> {
         self.barrier.is_on && self.key(id).is_none_or(|key| !key.is_thread_bound())
     }
 
-    /// Something has just come to depend on the streams' work.
+    /// Something has just come to depend on the streams' work, or a stream has gone.
     #[inline]
     pub fn void_barrier(&mut self) {
         self.barrier.latest = None;
@@ -45,12 +49,12 @@ impl<T> Streams<T> {
         if self.barrier.latest.is_none() && !self.is_capture_open {
             self.barrier.latest = with_second_try(|| self.record_everywhere())?;
         }
-        Ok(self.barrier.latest.clone())
+        Ok(self.barrier.latest.as_ref().map(|latest| latest.fence.clone()))
     }
 
     /// Whether all that has been freed waits for no work but this stream's.
     pub fn is_busy_alone(&self, id: StreamId) -> bool {
-        self.barrier.latest.is_some() && self.barrier.busy_alone == Some(id)
+        self.barrier.latest.as_ref().is_some_and(|latest| latest.busy_alone == Some(id))
     }
 
     /// Closes a stream that may still have users. Says whether it could: a capture prevents it.
@@ -71,14 +75,12 @@ impl<T> Streams<T> {
         if self.barrier.is_on {
             let fences: Vec<_> = self.ids().filter_map(|id| self.last_fence(id)).collect();
             fences.into_iter().for_each(|fence| self.barrier.farewells.merge(fence));
-            self.void_barrier();
         }
     }
 
-    fn record_everywhere(&mut self) -> Outcome<Option<Fence>> {
+    fn record_everywhere(&mut self) -> Outcome<Option<Recording>> {
         self.barrier.farewells.drop_passed();
-        self.barrier.busy_alone = None;
-        let mut fence = self.barrier.farewells.clone();
+        let (mut fence, mut busy_alone) = (self.barrier.farewells.clone(), None);
         for id in self.ids() {
             let Some(key) = self.key(id).filter(|key| key.is_here()) else { continue };
             let probe = self.probe.take();
@@ -86,11 +88,11 @@ impl<T> Streams<T> {
                 None => return Ok(None),
                 Some(event) if event.was_seen_passed() => self.probe = Some(event),
                 Some(event) => {
-                    self.barrier.busy_alone = fence.is_empty().then_some(id);
+                    busy_alone = fence.is_empty().then_some(id);
                     fence.add(event);
                 }
             }
         }
-        Ok(Some(fence))
+        Ok(Some(Recording { fence, busy_alone }))
     }
 }

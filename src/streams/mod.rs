@@ -139,6 +139,7 @@ impl<T> Streams<T> {
     }
 
     fn forget_handle(&mut self, id: StreamId) {
+        self.void_barrier();
         let slot = &mut self.slots[id.0 as usize];
         slot.key.take().map(|key| self.open.remove(&key));
         slot.mark = None;

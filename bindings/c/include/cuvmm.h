@@ -2,7 +2,8 @@
 //
 // A device's allocator is made at its first use, with the settings in CUVMM_CONF. Any thread can
 // call any function, with or without a current context. A `stream` is a cudaStream_t or CUstream of
-// the device's primary context, and null is the legacy default stream. An output may be null.
+// the device's primary context, and null is the legacy default stream. An output that is not
+// wanted may be null.
 //
 // Generated from the Rust source: UPDATE_HEADER=1 cargo test -p cuvmm-c
 
@@ -122,6 +123,8 @@ enum cuvmm_status cuvmm_pop_label(void);
 // Must come before a stream that cuvmm has been given is destroyed: until then, cuvmm may record
 // events on it at any time. It doesn't wait. The stream's blocks stay valid, and its queued work
 // still holds back the reuse of memory. For a default or unknown stream it does nothing.
+//
+// It fails for a stream that is in a capture, which must then not be destroyed yet.
 enum cuvmm_status cuvmm_forget_stream(void *stream);
 
 // Allocates `bytes` for work on `stream`, aligned to 512. It gives null on failure, and for 0 bytes.
@@ -170,7 +173,7 @@ enum cuvmm_status cuvmm_trim(int device,
 // is destroyed. A later graph of the pool may get what an earlier one has freed.
 //
 // # Safety
-// `pool` must be writable.
+// `pool` must be writable, and not null.
 enum cuvmm_status cuvmm_graph_pool_create(int device,
                                           uint64_t *pool);
 

@@ -28,14 +28,16 @@ static LIVE: LazyLock<DashMap<usize, Live, FxBuildHasher>> = LazyLock::new(DashM
 /// Freed while another device that uses them could not be fenced.
 static PARKED: Mutex<Vec<Live>> = Mutex::new(Vec::new());
 
-/// Frees the parked blocks that can be freed now.
-pub(crate) fn free_parked() {
+/// Frees the parked blocks that can be freed now. Says whether there were any.
+pub(crate) fn free_parked() -> bool {
     let mut parked = PARKED.lock().unwrap_or_else(PoisonError::into_inner);
+    let count = parked.len();
     for live @ Live { allocator, far_devices, .. } in std::mem::take(&mut *parked) {
         let others = devices::all_open().filter(|it| far_devices >> it.device() & 1 == 1);
         let refused = allocator.free_after(live.block, others).err();
         parked.extend(refused.map(|block| Live { allocator, block, far_devices }));
     }
+    parked.len() < count
 }
 
 /// # Safety
@@ -49,7 +51,8 @@ pub(crate) unsafe fn allocate(
     let allocator = devices::open(device)?;
     // SAFETY: passed on to the caller.
     let stream = unsafe { stream_of(allocator, stream) }?;
-    let block = labelled(allocator, || allocator.allocate(bytes, &stream))?;
+    let attempt = || labelled(allocator, || allocator.allocate(bytes, &stream));
+    let block = attempt().or_else(|error| if free_parked() { attempt() } else { Err(error) })?;
     let address = block.address() as usize;
     if !block.is_empty() {
         LIVE.insert(address, Live { allocator, block, far_devices: 0 });

@@ -32,7 +32,7 @@ fn unknown(pool: u64) -> Failure {
 /// is destroyed. A later graph of the pool may get what an earlier one has freed.
 ///
 /// # Safety
-/// `pool` must be writable.
+/// `pool` must be writable, and not null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuvmm_graph_pool_create(device: c_int, pool: *mut u64) -> Status {
     static NEXT: AtomicU64 = AtomicU64::new(1);
@@ -80,8 +80,8 @@ pub extern "C" fn cuvmm_graph_pool_end(pool: u64) -> Status {
 pub extern "C" fn cuvmm_graph_pool_destroy(pool: u64) -> Status {
     status_of(|| {
         if !devices::is_forked() {
-            let mut pools = pools()?;
-            pools.remove(&pool).ok_or_else(|| unknown(pool))?;
+            pools()?.remove(&pool).ok_or_else(|| unknown(pool))?;
+            free_parked();
         }
         Ok(())
     })

@@ -44,12 +44,12 @@ def stat(name, device=0):
 
 
 class Stream:
-    """A non-blocking stream, or the legacy one."""
+    """A new non-blocking stream, or a default one by its handle."""
 
-    def __init__(self, device=0, is_legacy=False):
+    def __init__(self, device=0, handle=None):
         self.device = device
         with context(device):
-            self.handle = 0 if is_legacy else made_by("cuStreamCreate", NON_BLOCKING)
+            self.handle = made_by("cuStreamCreate", NON_BLOCKING) if handle is None else handle
             self._flag = c_uint32.from_address(made_by("cuMemHostAlloc", 4, 0))
             self._flag.value = 0
             self._bytes = made_by("cuMemHostAlloc", MIB, 0)

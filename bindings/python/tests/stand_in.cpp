@@ -2,7 +2,7 @@
 //
 // Two devices of 1 GiB keep their memory in the host's, really mapped: an early unmap crashes, and a
 // race leaves wrong bytes. Work runs when it is queued, unless its stream waits for a flag. A broken
-// rule aborts. Only the legacy stream and non-blocking ones exist.
+// rule aborts. Created streams are non-blocking, and the per-thread stream is the legacy one.
 
 #include <sys/mman.h>
 #include <unistd.h>

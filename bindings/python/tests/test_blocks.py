@@ -112,13 +112,21 @@ def test_streams_that_come_and_go_share_the_same_memory():
     assert cuvmm.stats()["reserved_bytes.all.peak"] == 16 * MIB
 
 
-def test_the_per_thread_stream_serves_each_thread():
-    for _ in range(5):
-        with ThreadPoolExecutor(1) as thread:
-            pointer = thread.submit(cuvmm.allocate, MIB, 0, PER_THREAD).result()
+def test_another_threads_default_stream_holds_a_block_back():
+    def read():
+        cuvmm.free(user.filled(MIB, 0))
+        user.stall()
+        user.fetch(pointer)
+
+    home, user = Stream(), Stream(handle=PER_THREAD)
+    pointer = home.filled(8 * MIB, 1)
+    home.finish()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(read).result()
         cuvmm.free(pointer)
-    cuvmm.trim()
-    assert stat("reserved_bytes") == 0
+        threading.Timer(0.2, user.resume).start()
+        cuvmm.trim()
+        assert (user.fetched(), stat("reserved_bytes")) == ({1}, 0)
 
 
 def test_threads_keep_their_data_under_a_tight_limit():

@@ -29,7 +29,7 @@ def hooks(device=0):
 
 
 def test_a_free_is_ordered_on_the_null_stream():
-    (alloc, free, empty_cache), null, other = hooks(), Stream(is_legacy=True), Stream()
+    (alloc, free, empty_cache), null, other = hooks(), Stream(handle=0), Stream()
     pointer = alloc(8 * MIB)
     null.stall()
     null.fill(pointer, 8 * MIB, 1)

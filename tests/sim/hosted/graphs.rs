@@ -1,6 +1,6 @@
 use cuvmm::host::GraphPool;
-use cuvmm::sim::{Calls, Fault};
-use cuvmm::{Backend, Error};
+use cuvmm::sim::{Calls, Fault, SimConfig};
+use cuvmm::{Allocator, Backend, Error};
 
 use super::HostRig;
 use crate::rig::*;
@@ -88,6 +88,36 @@ fn no_event_is_touched_between_the_announcement_and_the_end() {
 }
 
 #[test]
+fn a_capture_can_wait_for_what_a_stream_with_many_fences_has_cached() {
+    let rig = HostRig::new(SimConfig::default(), Allocator::builder().limit(1500 * MIB));
+    let [origin, other] = [0; 2].map(|_| rig.lane());
+    let (large, small) = (rig.take(GIB, &origin), rig.take(MIB, &other));
+    for _ in 0..12 {
+        rig.cycle(MIB, &origin);
+        let _kept = rig.take(16 * MIB, &other);
+    }
+    rig.give(large, &origin);
+    captured(&mut rig.host.graph_pool(), &origin, || {
+        rig.free(small).unwrap();
+        rig.cycle(GIB, &origin);
+    });
+    assert_eq!(rig.stats().num_ooms, 0);
+}
+
+#[test]
+fn a_pool_keeps_the_older_blocks_that_any_of_its_captures_used() {
+    let rig = HostRig::on(Backend::Vmm);
+    let (lane, mut pool) = (rig.lane(), rig.host.graph_pool());
+    let (shared, consumed) = (rig.take(GIB, &lane), rig.take(GIB, &lane));
+    captured(&mut pool, &lane, || rig.record_stream(&shared, &lane.stream).unwrap());
+    captured(&mut pool, &lane, || [shared, consumed].map(|block| rig.give(block, &lane)));
+    rig.trim().unwrap();
+    assert_eq!(rig.held(), 2 * GIB);
+    drop(pool);
+    assert_eq!(rig.trim().unwrap(), 2 * GIB);
+}
+
+#[test]
 fn a_capture_that_fails_gives_its_memory_back() {
     let rig = HostRig::on(Backend::Vmm);
     let (lane, mut pool) = (rig.lane(), rig.host.graph_pool());
@@ -112,6 +142,7 @@ fn calls_out_of_order_are_refused() {
     assert!(why(pool.begin(&rig.default_stream())).contains("legacy"));
     pool.begin(&lane.stream).unwrap();
     assert!(why(pool.begin(&other.stream)).contains("pool is already in one"));
+    assert!(why(rig.host.forget(&lane.stream)).contains("can't be forgotten"));
     assert!(why(second.begin(&lane.stream)).contains("stream is already in one"));
 
     other.queue.begin_capture();

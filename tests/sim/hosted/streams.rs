@@ -87,6 +87,20 @@ fn a_forgotten_stream_keeps_its_blocks_and_its_queued_work_counts() {
 }
 
 #[test]
+fn a_new_stream_is_not_taken_for_the_forgotten_one_that_was_busy() {
+    let rig = HostRig::on(Backend::Vmm);
+    let [home, leaver] = [0; 2].map(|_| rig.lane());
+    let recorded = rig.take(MIB, &home);
+    rig.record_stream(&recorded, &leaver.stream).unwrap();
+    let block = rig.lent(GIB, &home, &leaver);
+    let address = block.address();
+    [block, recorded].into_iter().for_each(|block| rig.free(block).unwrap());
+    rig.host.forget(&leaver.stream).unwrap();
+    drop(leaver);
+    assert_ne!(rig.cycle(GIB, &rig.lane()), address);
+}
+
+#[test]
 fn streams_that_are_forgotten_leave_nothing_behind() {
     let rig = HostRig::on(Backend::Vmm);
     for _ in 0..200 {
