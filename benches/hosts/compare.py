@@ -110,6 +110,8 @@ def main() -> None:
     parser.add_argument("--two", action="store_true", help="only expandable segments and cuvmm")
     arguments = parser.parse_args()
 
+    # Cores differ by more than the allocators do.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-4:])
     allocators = ["expandable", "cuvmm"] if arguments.two else list(SETTINGS)
     workers = {
         it: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for it in allocators

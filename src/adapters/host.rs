@@ -55,6 +55,16 @@ impl Hosted {
         Ok(())
     }
 
+    /// Waits for the work of every stream, known or not. It says no instead if it knows of a
+    /// capture, which that would break. None may begin meanwhile.
+    pub fn wait_for_device(&self) -> Result<bool> {
+        if self.lock().fence_everything()?.is_none() {
+            return Ok(false);
+        }
+        self.open_device().call(|driver| driver.wait_for_context())?;
+        Ok(true)
+    }
+
     /// A pool for the graphs that the host captures itself.
     pub fn graph_pool(&self) -> GraphPool {
         GraphPool { allocator: self.0.clone(), lease: None, open: None }

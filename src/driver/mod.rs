@@ -99,6 +99,8 @@ pub(crate) trait Driver: Send + Sync {
     fn can_access_peer(&self, device: usize, owner: usize) -> Outcome<bool>;
     /// Lets the current context use the `cuMemAlloc` memory of `owner`.
     fn enable_peer_access(&self, owner: RawContext) -> Outcome;
+    /// Waits for all the work of the current context, and breaks every capture in it.
+    fn wait_for_context(&self) -> Outcome;
     /// Free and total bytes on the current context's device.
     fn memory_info(&self) -> Outcome<(usize, usize)>;
 

@@ -192,6 +192,10 @@ enum cuvmm_status cuvmm_graph_pool_end(uint64_t pool);
 // still be queued on streams that cuvmm has been given, and must have run on any other.
 enum cuvmm_status cuvmm_graph_pool_destroy(uint64_t pool);
 
+// Like cuvmm_graph_pool_destroy, when launches may be queued on any stream. The memory comes back at
+// the next trim, or when memory runs out, either of which then waits for the whole device.
+enum cuvmm_status cuvmm_graph_pool_abandon(uint64_t pool);
+
 // Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes.
 //
 // # Safety

@@ -2,9 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::LazyLock;
 
-use allocator::Block;
+use allocator::Error;
 use allocator::host::Hosted;
 use dashmap::DashMap;
 use rustc_hash::FxBuildHasher;
@@ -12,33 +12,12 @@ use rustc_hash::FxBuildHasher;
 use crate::arguments::put;
 use crate::devices;
 use crate::labels::labelled;
+use crate::leftovers::{self, Live};
 use crate::status::{Failure, Result, Status, guarded, status_of};
 use crate::streams::stream_of;
 
-struct Live {
-    allocator: &'static Hosted,
-    block: Block,
-    /// A bit for each other device that has a stream recorded for it.
-    far_devices: u64,
-}
-
 /// By address, which is unique across devices.
 static LIVE: LazyLock<DashMap<usize, Live, FxBuildHasher>> = LazyLock::new(DashMap::default);
-
-/// Freed while another device that uses them could not be fenced.
-static PARKED: Mutex<Vec<Live>> = Mutex::new(Vec::new());
-
-/// Frees the parked blocks that can be freed now. Says whether there were any.
-pub(crate) fn free_parked() -> bool {
-    let mut parked = PARKED.lock().unwrap_or_else(PoisonError::into_inner);
-    let count = parked.len();
-    for live @ Live { allocator, far_devices, .. } in std::mem::take(&mut *parked) {
-        let others = devices::all_open().filter(|it| far_devices >> it.device() & 1 == 1);
-        let refused = allocator.free_after(live.block, others).err();
-        parked.extend(refused.map(|block| Live { allocator, block, far_devices }));
-    }
-    parked.len() < count
-}
 
 /// # Safety
 /// As for [`stream_of`].
@@ -52,7 +31,10 @@ pub(crate) unsafe fn allocate(
     // SAFETY: passed on to the caller.
     let stream = unsafe { stream_of(allocator, stream) }?;
     let attempt = || labelled(allocator, || allocator.allocate(bytes, &stream));
-    let block = attempt().or_else(|error| if free_parked() { attempt() } else { Err(error) })?;
+    let block = match attempt() {
+        Err(Error::OutOfMemory(_)) if leftovers::reclaim(allocator)? => attempt(),
+        outcome => outcome,
+    }?;
     let address = block.address() as usize;
     if !block.is_empty() {
         LIVE.insert(address, Live { allocator, block, far_devices: 0 });
@@ -70,14 +52,13 @@ pub(crate) fn free(pointer: *mut c_void) -> Result {
         if live.far_devices == 0 {
             return Ok(live.allocator.free(live.block)?);
         }
-        PARKED.lock().unwrap_or_else(PoisonError::into_inner).push(live);
-        free_parked();
+        leftovers::free_after_far_devices(live);
         Ok(())
     })
 }
 
 pub(crate) fn trim(allocator: &Hosted, target: usize) -> Result<usize> {
-    free_parked();
+    leftovers::reclaim(allocator)?;
     Ok(allocator.trim_to(target)?)
 }
 

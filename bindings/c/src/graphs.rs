@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use allocator::host::{GraphPool, Hosted};
 
 use crate::arguments::put;
-use crate::blocks::free_parked;
 use crate::devices;
+use crate::leftovers::{self, free_parked, locked};
 use crate::status::{Failure, Result, Status, status_of};
 use crate::streams::stream_of;
 
@@ -19,7 +19,7 @@ pub(crate) type Pools = BTreeMap<u64, (&'static Hosted, GraphPool)>;
 pub(crate) fn pools() -> Result<MutexGuard<'static, Pools>> {
     static POOLS: Mutex<Pools> = Mutex::new(BTreeMap::new());
     devices::require_parent()?;
-    Ok(POOLS.lock().unwrap_or_else(PoisonError::into_inner))
+    Ok(locked(&POOLS))
 }
 
 fn unknown(pool: u64) -> Failure {
@@ -56,6 +56,8 @@ pub unsafe extern "C" fn cuvmm_graph_pool_create(device: c_int, pool: *mut u64) 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuvmm_graph_pool_begin(pool: u64, stream: *mut c_void) -> Status {
     status_of(|| {
+        devices::require_parent()?;
+        let _no_wait = leftovers::between_device_waits();
         let mut pools = pools()?;
         let (allocator, pool) = pools.get_mut(&pool).ok_or_else(|| unknown(pool))?;
         // SAFETY: the caller's promise.
@@ -82,6 +84,21 @@ pub extern "C" fn cuvmm_graph_pool_destroy(pool: u64) -> Status {
         if !devices::is_forked() {
             pools()?.remove(&pool).ok_or_else(|| unknown(pool))?;
             free_parked();
+        }
+        Ok(())
+    })
+}
+
+/// Like cuvmm_graph_pool_destroy, when launches may be queued on any stream. The memory comes back at
+/// the next trim, or when memory runs out, either of which then waits for the whole device.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuvmm_graph_pool_abandon(pool: u64) -> Status {
+    status_of(|| {
+        if !devices::is_forked() {
+            let (allocator, mut pool) = pools()?.remove(&pool).ok_or_else(|| unknown(pool))?;
+            // It fails only if no capture is open.
+            let _ = pool.end();
+            leftovers::abandon(allocator, pool);
         }
         Ok(())
     })

@@ -12,7 +12,7 @@ mod arguments;
 mod devices;
 
 mod labels;
-
+mod leftovers;
 mod streams;
 
 mod blocks;

@@ -16,6 +16,12 @@ import pytest
 SECONDS_FOR_A_TEST = 300
 
 
+def build_library(source, built):
+    flags = ["-std=c++17", "-shared", "-fPIC", "-Wall", "-Werror", f"-Wl,-soname,{built.name}"]
+    subprocess.run(["c++", *flags, Path(__file__).with_name(source), "-o", built], check=True)
+    return built
+
+
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use the real driver")
 
@@ -32,11 +38,7 @@ def pytest_runtest_setup(item):
 def stand_in(tmp_path_factory, pytestconfig):
     if pytestconfig.getoption("--gpu"):
         return None
-    built = tmp_path_factory.mktemp("stand_in") / "libcuda.so"
-    source = Path(__file__).with_name("stand_in.cpp")
-    flags = ["-std=c++17", "-shared", "-fPIC", "-Wall", "-Werror", "-Wl,-soname,libcuda.so"]
-    subprocess.run(["c++", *flags, source, "-o", built], check=True)
-    return built
+    return build_library("stand_in.cpp", tmp_path_factory.mktemp("stand_in") / "libcuda.so")
 
 
 @pytest.fixture(scope="session")
@@ -79,6 +81,7 @@ def _in_a_child(test, stand_in):
         finally:
             os._exit(0)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    failure = receiver.recv() if receiver.poll() else f"the test's process ended with {code}"
+    is_whole = code == 0 and receiver.poll()
+    failure = receiver.recv() if is_whole else f"the test's process ended with {code}"
     if failure:
         pytest.fail(failure, pytrace=False)

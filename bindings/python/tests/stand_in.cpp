@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -61,8 +62,8 @@ std::deque<Stream> streams{{0}, {1}};
 std::map<char*, Mapping> mappings;
 size_t used[DEVICES];
 const pid_t owner = getpid();
-// A context is its device plus one.
-thread_local std::vector<intptr_t> contexts;
+// A context is its device plus one. A thread's destructors may still call, so this is never freed.
+thread_local std::vector<intptr_t>& contexts = *new std::vector<intptr_t>;
 thread_local unsigned capture_mode = 0;
 
 void require(bool holds, const char* rule) {
@@ -143,6 +144,14 @@ CALL(cuDevicePrimaryCtxRetain, (intptr_t * context, int device), *context = devi
 CALL(cuDevicePrimaryCtxRelease_v2, (int))
 CALL(cuCtxPushCurrent_v2, (intptr_t context), contexts.push_back(context))
 CALL(cuCtxPopCurrent_v2, (intptr_t * context), *context = current_device() + 1, contexts.pop_back())
+extern "C" int cuCtxSynchronize() {
+  return wait_until([] {
+    return std::all_of(streams.begin(), streams.end(), [](const Stream& stream) {
+      require(stream.capture == nullptr, "a capture was broken");
+      return stream.queue.empty();
+    });
+  });
+}
 extern "C" int cuCtxGetDevice(int* device) {
   return contexts.empty() ? INVALID_CONTEXT : call([&] { *device = current_device(); });
 }

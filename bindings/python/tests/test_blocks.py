@@ -153,7 +153,8 @@ def test_a_forked_child_can_free_and_cannot_allocate():
             cuvmm.free(pointer)
             cuvmm.forget_stream(stream)
             pool.close()
-            for refused in lambda: cuvmm.allocate(1), cuvmm.trim, cuvmm.stats:
+            options = cuvmm.onnxruntime.provider_options
+            for refused in lambda: cuvmm.allocate(1), cuvmm.trim, cuvmm.stats, options:
                 with pytest.raises(cuvmm.Error, match="forked"):
                     refused()
             os._exit(0)
@@ -182,6 +183,28 @@ def test_a_graph_keeps_its_memory_until_its_pool_is_closed():
     assert stream.values(output) == {7}
     with pytest.raises(cuvmm.InvalidArgumentError, match="no graph pool"), pool.capture(stream):
         pass
+
+
+@pytest.mark.parametrize("occasion", [cuvmm.trim, lambda: cuvmm.allocate(16 * MIB)])
+def test_an_abandoned_pool_comes_back_after_a_launch_on_an_unknown_stream(occasion):
+    stream, unknown, pool = Stream(), Stream(), cuvmm.GraphPool()
+    cuvmm.set_limit(16 * MIB)
+    with pool.capture(stream):
+        stream.begin_capture()
+        temporary = stream.filled(16 * MIB, 7)
+        stream.fetch(temporary)
+        cuvmm.free(temporary)
+        graph = stream.end_capture()
+    unknown.stall()
+    unknown.launch(graph)
+    pool.abandon()
+
+    stream.begin_capture()
+    assert cuvmm.trim() == 0
+    stream.end_capture()
+    threading.Timer(0.2, unknown.resume).start()
+    occasion()
+    assert (stream.fetched(), cuvmm.stats()["graph_pool_bytes.current"]) == ({7}, 0)
 
 
 def test_a_capture_with_no_pool_is_refused_and_survives():

@@ -1,11 +1,14 @@
 import gc
+import os
+import signal
 import threading
+import time
 import types
 
 import pytest
 
 import cuvmm
-from driver import MIB, stat
+from driver import MIB, Stream, stat
 
 cupy = pytest.importorskip("cupy")
 
@@ -25,6 +28,25 @@ def test_installing_needs_no_device_and_twice_is_harmless():
     cuvmm.cupy.install()
     assert (cupy.cuda.get_allocator(), cupy.cuda.Stream.__del__) == first
     assert first[0].__module__.startswith("cuvmm")
+
+
+@pytest.mark.stand_in
+def test_devices_that_have_allocated_reach_each_others_memory(monkeypatch):
+    cuvmm.cupy.install()
+    monkeypatch.setattr(cupy.cuda.runtime, "deviceCanAccessPeer", lambda peer, owner: True)
+    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: cupy.cuda.Stream.null)
+    arrays = []
+    for device in 0, 1:
+        monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda device=device: device)
+        arrays.append(cupy.cuda.get_allocator()(MIB))
+    for device in 0, 1:
+        Stream(1 - device).fill(arrays[device].ptr, MIB, 5)
+        assert Stream(device).values(arrays[device].ptr) == {5}
+
+    arrays.append(arrays)
+    del arrays
+    gc.collect()
+    assert stat("allocation", 0) == stat("allocation", 1) == 0
 
 
 @pytest.mark.gpu
@@ -76,6 +98,50 @@ def test_a_busy_stream_keeps_what_it_freed_even_when_it_is_destroyed():
         assert other.data.ptr != address
         cupy.cuda.Device().synchronize()
         assert int(doubled.sum()) == 32 * MIB
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_default", [False, True])
+def test_a_stream_that_never_allocates_holds_an_array_back(is_default):
+    cuvmm.cupy.install()
+    home, third = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    with home:
+        source, result = (cupy.full(16 * MIB, 1, "int32") for _ in range(2))
+        result += source
+        keep_busy()
+    home.synchronize()
+    with cupy.cuda.Stream.null if is_default else cupy.cuda.Stream(non_blocking=True) as user:
+        keep_busy()
+        result += source
+    del source
+    with third:
+        cupy.full(16 * MIB, 7, "int32")
+    assert not user.done
+    user.synchronize()
+    assert int(result.sum()) == 48 * MIB
+
+
+@pytest.mark.gpu
+def test_an_interrupt_during_a_wait_arrives_and_leaks_nothing():
+    cuvmm.cupy.install()
+    numbers = cupy.ones(4)
+    float(numbers.sum())
+    keep_busy()
+    threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        float(numbers.sum()), time.sleep(1)
+    assert stat("allocation") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_external_stream_gets_a_warning():
+    cuvmm.cupy.install()
+    with (
+        pytest.warns(UserWarning, match="forget_stream"),
+        cupy.cuda.ExternalStream(Stream().handle),
+    ):
+        cupy.empty(4)
 
 
 @pytest.mark.gpu

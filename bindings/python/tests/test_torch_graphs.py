@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,6 +13,7 @@ from pytorch import filled, holds, installed, keep_busy, load_kernels, torch
 
 
 def in_graphs():
+    torch.cuda.empty_cache()
     return cuvmm.stats()["graph_pool_bytes.current"]
 
 
@@ -50,7 +52,6 @@ def test_a_shared_pool_lasts_until_its_last_graph_has_gone():
     graphs = [capture(lambda: x.copy_(x + 1), pool=pool)[0] for _ in range(5)]
     assert in_graphs() == 64 * MIB
     for _ in range(5):
-        torch.cuda.empty_cache()
         assert in_graphs() == 64 * MIB
         graphs.pop().replay()
     assert holds(x, 6)
@@ -65,19 +66,27 @@ def test_a_graph_can_die_with_a_replay_queued_on_a_stream_that_never_allocated()
     with torch.cuda.stream(torch.cuda.Stream()):
         keep_busy()
         graph.replay()
+        done = torch.cuda.current_stream().record_event()
     del graph
+    assert not done.query()
     torch.cuda.empty_cache()
     torch.cuda.synchronize()
     assert holds(x, 2)
 
 
 @installed
+def test_another_host_gets_the_memory_of_a_dead_graph():
+    cuvmm.set_limit(300 * MIB)
+    capture(lambda: filled(256 * MIB, 1))[0].replay()
+    assert cuvmm.allocate(256 * MIB) != 0
+
+
+@installed
 def test_a_capture_that_fails_gives_its_memory_back():
     x = filled(64 * MIB, 1)
-    with pytest.raises(RuntimeError, match="captur"):
-        capture(lambda: (x + 1).sum().item())
+    with ThreadPoolExecutor(1) as thread, pytest.raises(RuntimeError, match="captur"):
+        thread.submit(capture, lambda: (x + 1).sum().item()).result()
     gc.collect()
-    torch.cuda.empty_cache()
     assert in_graphs() == 0
     assert stat("reserved_bytes") <= 66 * MIB
     assert holds(x + 1, 2)

@@ -166,6 +166,11 @@ impl Driver for Cuda {
         unsafe { self.0.cuCtxEnablePeerAccess(owner.0 as _, 0) }
     }
 
+    fn wait_for_context(&self) -> Outcome {
+        // SAFETY: takes no pointer.
+        unsafe { self.0.cuCtxSynchronize() }
+    }
+
     fn memory_info(&self) -> Outcome<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: writes to locals.

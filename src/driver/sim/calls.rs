@@ -187,6 +187,14 @@ impl Driver for SimDriver {
         })
     }
 
+    fn wait_for_context(&self) -> Outcome {
+        self.call_in_context(Calls::SYNCHRONIZE, "cuCtxSynchronize", |state, device| {
+            state.captures.require_none_on(device)?;
+            Ok(state.queues.end_of_all(|stream| stream.device() == device))
+        })
+        .map(|end| self.wait_for(&end))
+    }
+
     fn memory_info(&self) -> Outcome<(usize, usize)> {
         self.call_in_context(Calls::MEMORY_INFO, "cuMemGetInfo", |state, device| {
             let config = &self.0.config;

@@ -143,6 +143,11 @@ impl Captures {
         })
     }
 
+    /// For a wait for a whole device.
+    pub fn require_none_on(&mut self, device: usize) -> Answer {
+        self.break_if(CAPTURE_UNSUPPORTED, |capture| capture.origin.device() == device)
+    }
+
     /// The answer to a query of a captured event, or to a wait for one.
     pub fn refuse_event(&mut self, Frontier(id, _): &Frontier) -> Refusal {
         let broken = self.break_if(CAPTURED_EVENT, |capture| capture.id == *id);

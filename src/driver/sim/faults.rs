@@ -40,7 +40,7 @@ bitflags::bitflags! {
         const EVENT = 1 << 15;
         /// `cuEventQuery`.
         const QUERY = 1 << 16;
-        /// `cuEventSynchronize`.
+        /// `cuEventSynchronize` and `cuCtxSynchronize`.
         const SYNCHRONIZE = 1 << 17;
         /// `cuStreamIsCapturing`.
         const CAPTURE_QUERY = 1 << 18;

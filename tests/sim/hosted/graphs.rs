@@ -133,6 +133,20 @@ fn a_capture_that_fails_gives_its_memory_back() {
 }
 
 #[test]
+fn a_wait_for_the_device_reaches_unknown_streams_and_spares_known_captures() {
+    let rig = HostRig::on(Backend::Vmm);
+    let (lane, unknown) = (rig.lane(), rig.sim.stream(0).unwrap());
+    let block = rig.allocate(MIB, &lane.stream).unwrap();
+    unknown.write(block.address(), MIB, 1);
+    assert!(!captured(&mut rig.host.graph_pool(), &lane, || rig.host.wait_for_device().unwrap()));
+    lane.queue.begin_capture();
+    assert!(!rig.host.wait_for_device().unwrap());
+    assert!(lane.queue.end_capture());
+    assert!(rig.host.wait_for_device().unwrap());
+    assert_eq!(unknown.queued(), 0);
+}
+
+#[test]
 fn calls_out_of_order_are_refused() {
     let rig = HostRig::on(Backend::Vmm);
     let [lane, other] = [0; 2].map(|_| rig.lane());

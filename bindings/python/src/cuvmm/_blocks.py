@@ -4,7 +4,7 @@ A `stream` is a handle, None for the legacy stream, or a stream of PyTorch, CuPy
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import c_int, c_size_t, c_uint64
 
 from ._arguments import as_device, as_stream, as_unsigned
@@ -51,7 +51,7 @@ def forget_stream(stream: object) -> None:
 class GraphPool:
     """Keeps the memory of graphs that PyTorch doesn't capture, until it is closed.
 
-    Only `close` gives the memory back, since a graph may outlive this object.
+    Dropping this object gives nothing back, since a graph may outlive it.
     """
 
     __module__ = "cuvmm"
@@ -73,7 +73,20 @@ class GraphPool:
                 check(library().cuvmm_graph_pool_end(self._handle))
 
     def close(self) -> None:
-        """Says that the graphs will not be launched again. Live blocks stay valid."""
+        """Says that the graphs will not be launched again. Live blocks stay valid.
+
+        Launches may still be queued on streams that have allocated or been recorded.
+        """
+        self._give_up(library().cuvmm_graph_pool_destroy)
+
+    def abandon(self) -> None:
+        """Like `close`, when launches may be queued on any stream.
+
+        The next trim or shortage waits for the whole device, and only then takes the memory back.
+        """
+        self._give_up(library().cuvmm_graph_pool_abandon)
+
+    def _give_up(self, function: Callable[[int], int]) -> None:
         if not self._is_closed:
-            check(library().cuvmm_graph_pool_destroy(self._handle))
+            check(function(self._handle))
             self._is_closed = True

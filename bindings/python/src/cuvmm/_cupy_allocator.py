@@ -1,8 +1,11 @@
-"""CuPy's allocating function. Importing this also makes CuPy's streams say when they go."""
+"""CuPy's allocating function. Importing this makes its streams say when they come and go."""
 
+import functools
 import gc
+import operator
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +19,12 @@ _allocate = library().cuvmm_allocate
 _free = library().cuvmm_free
 _forget_stream = library().cuvmm_forget_stream
 
+_LAST_DEFAULT_STREAM = 2
+_EXTERNAL_STREAM = (
+    "cuvmm may record events on an external stream at any time: call cuvmm.forget_stream(stream) "
+    "before such a stream is destroyed"
+)
+
 # The devices that CuPy has allocated on. Each may use the memory of those that it can reach.
 _devices_in_use: set[int] = set()
 _introducing = threading.RLock()
@@ -26,21 +35,24 @@ _borrowed_streams: dict[int, Any] = {}
 
 
 class _Memory(cupy.cuda.BaseMemory):  # type: ignore[misc]
-    # The default keeps the function within reach while the interpreter exits.
-    def __del__(self, free: Callable[[int], int] = _free) -> None:
-        free(self.ptr)
+    # No Python code runs here. It would be the first after a wait, and swallow a Ctrl-C.
+    __del__ = property(operator.attrgetter("free"))
+    free: Callable[[], object] = tuple
 
 
 def allocate(size: int) -> Any:
     device, stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream()
     if device not in _devices_in_use:
         _introduce(device)
-    if is_borrowed(stream):
+    if _is_borrowed(stream):
         _borrowed_streams.setdefault(stream.ptr, stream)
+    elif not isinstance(stream, cupy.cuda.Stream) and stream.ptr > _LAST_DEFAULT_STREAM:
+        warnings.warn(_EXTERNAL_STREAM, stacklevel=1)
     memory = _Memory()
     memory.device_id, memory.size = device, size
     if size > 0:
         memory.ptr = _allocate(device, size, stream.ptr) or _try_again(size, device, stream)
+        memory.free = functools.partial(_free, memory.ptr)
     return cupy.cuda.MemoryPointer(memory, 0)
 
 
@@ -57,8 +69,10 @@ def _try_again(size: int, device: int, stream: Any) -> int:
 
 
 def _introduce(device: int) -> None:
-    """CuPy turns peer access on by itself, in a way that doesn't reach mapped chunks."""
     with _introducing:
+        # The default stream may use any array, so cuvmm must know it even if it allocates none.
+        _allocate(device, 0, None)
+        # CuPy turns peer access on by itself, in a way that doesn't reach mapped chunks.
         for other in list(_devices_in_use):
             for peer, owner in (device, other), (other, device):
                 if cupy.cuda.runtime.deviceCanAccessPeer(peer, owner):
@@ -66,8 +80,19 @@ def _introduce(device: int) -> None:
         _devices_in_use.add(device)
 
 
-def is_borrowed(stream: Any) -> bool:
+def _is_borrowed(stream: Any) -> bool:
     return getattr(stream, "_foreign_stream_ref", None) is not None
+
+
+_create = cupy.cuda.Stream.__init__
+
+
+@functools.wraps(_create)
+def _create_and_announce(stream: Any, *arguments: Any, **options: Any) -> None:
+    """CuPy records no streams, so cuvmm must know all that may use an array."""
+    _create(stream, *arguments, **options)
+    if stream.ptr > _LAST_DEFAULT_STREAM:
+        _allocate(stream.device_id, 0, stream.ptr)
 
 
 def _forget_and_destroy(
@@ -78,8 +103,9 @@ def _forget_and_destroy(
     if is_finalizing():
         return
     # A stream that can't be forgotten is better leaked than destroyed.
-    if is_borrowed(stream) or _forget_stream(getattr(stream, "ptr", 0)) == 0:
+    if _is_borrowed(stream) or _forget_stream(getattr(stream, "ptr", 0)) == 0:
         destroy(stream)
 
 
+cupy.cuda.Stream.__init__ = _create_and_announce
 cupy.cuda.Stream.__del__ = _forget_and_destroy

@@ -30,6 +30,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_graph_pool_begin": (c_int, c_uint64, c_void_p),
     "cuvmm_graph_pool_end": (c_int, c_uint64),
     "cuvmm_graph_pool_destroy": (c_int, c_uint64),
+    "cuvmm_graph_pool_abandon": (c_int, c_uint64),
     "cuvmm_configure": (c_int, c_int, c_char_p),
     "cuvmm_set_limit": (c_int, c_int, c_size_t),
     "cuvmm_settings": (c_char_p, c_int),

@@ -1,9 +1,12 @@
 """cuvmm under PyTorch."""
 
 import ctypes
+import functools
 import os
 import threading
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 from .._errors import Error
 from .._library import library
@@ -43,13 +46,30 @@ def install() -> None:
             raise Error(_TOO_LATE)
         # The class links to the library by its name, which finds the copy that is loaded.
         library()
-        replace_allocator = _build.load().cuvmm_torch_install
-        replace_allocator.restype = ctypes.c_bool
-        if not replace_allocator():
+        built = _build.load()
+        built.cuvmm_torch_install.restype = ctypes.c_bool
+        if not built.cuvmm_torch_install():
             raise Error(_TOO_LATE)
+        for edge in "capture_begin", "capture_end":
+            _report_failures(torch.cuda.CUDAGraph, edge, built.cuvmm_torch_capture_has_raised)
         _is_installed = True
     for name in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
         if os.environ.get(name):
             warnings.warn(
                 f"cuvmm doesn't read {name}: put its settings in CUVMM_CONF", stacklevel=2
             )
+
+
+def _report_failures(owner: type, name: str, report: Callable[[], object]) -> None:
+    """PyTorch doesn't tell its allocator of a capture that fails."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def reporting(*arguments: Any, **options: Any) -> Any:
+        try:
+            return method(*arguments, **options)
+        except BaseException:
+            report()
+            raise
+
+    setattr(owner, name, reporting)

@@ -40,6 +40,9 @@ def load() -> ctypes.CDLL:
         try:
             with tempfile.TemporaryDirectory(dir=built.parent) as scratch:
                 _compile(Path(scratch, name))
+                # Loading a file that a crash has cut short would kill the process.
+                with Path(scratch, name).open("rb") as file:
+                    os.fsync(file.fileno())
                 os.replace(Path(scratch, name), built)
             return ctypes.CDLL(str(built))
         except OSError as error:

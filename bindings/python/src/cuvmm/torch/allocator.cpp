@@ -98,7 +98,6 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
   // Giving back, and the limit.
 
   void emptyCache(c10::MempoolId_t) override {
-    graph_pools_.tidy();
     for (int device = 0; device < device_count_; device++) {
       check(cuvmm_trim(device, 0, nullptr));
     }
@@ -151,6 +150,10 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
 
   void releasePool(c10::DeviceIndex device, c10::MempoolId_t id) override {
     graph_pools_.release(device, id);
+  }
+
+  void write_off_failed_capture() {
+    graph_pools_.write_off_failed_capture();
   }
 
   // Other devices.
@@ -291,7 +294,6 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
       arrive_on(device);
       last_device = device;
     }
-    graph_pools_.notice_failed_captures();
     auto allocate = [&] { return cuvmm_allocate(device, size, stream); };
     void* pointer = history_.is_on() ? history_.allocating(device, allocate) : allocate();
     if (pointer == nullptr) {
@@ -382,6 +384,10 @@ extern "C" bool cuvmm_torch_install() {
     c10::SetAllocator(c10::kCUDA, &instance());
   }
   return true;
+}
+
+extern "C" void cuvmm_torch_capture_has_raised() {
+  instance().write_off_failed_capture();
 }
 
 } // namespace cuvmm_torch

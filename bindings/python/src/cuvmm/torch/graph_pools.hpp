@@ -2,12 +2,10 @@
 
 #pragma once
 
-#include <c10/cuda/CUDAGuard.h>
-
 #include <map>
 #include <mutex>
+#include <optional>
 #include <thread>
-#include <vector>
 
 #include "calls.hpp"
 
@@ -16,70 +14,48 @@ namespace cuvmm_torch {
 class GraphPools {
  public:
   void begin(c10::DeviceIndex device, c10::MempoolId_t id, cudaStream_t stream) {
-    notice_failed_captures();
     std::lock_guard lock(mutex_);
-    Key key{device, id};
-    if (pools_.count(key) == 0) {
+    auto pool = pools_.find({device, id});
+    if (pool == pools_.end()) {
       uint64_t handle = 0;
       check(cuvmm_graph_pool_create(device, &handle));
-      pools_[key] = {handle, 0};
+      pool = pools_.insert({{device, id}, {handle, 0, std::nullopt}}).first;
     }
-    Pool& pool = pools_.at(key);
-    pool.graphs += 1;
-    if (cuvmm_graph_pool_begin(pool.handle, stream) != CUVMM_OK) {
-      std::string why = cuvmm_last_error();
-      drop_graph(key);
-      TORCH_CHECK(false, "cuvmm: ", why);
+    pool->second.graphs += 1;
+    if (cuvmm_graph_pool_begin(pool->second.handle, stream) != CUVMM_OK) {
+      drop_graph(pool);
+      check(cuvmm_last_status());
     }
-    captures_[key] = {stream, std::this_thread::get_id()};
-    has_begun_a_capture = true;
+    pool->second.capture = {stream, std::this_thread::get_id()};
   }
 
+  // A destructor may call this and the next, so they don't throw.
   void end(c10::DeviceIndex device, c10::MempoolId_t id) {
     std::lock_guard lock(mutex_);
-    Key key{device, id};
-    TORCH_CHECK(captures_.erase(key) == 1, "cuvmm: this pool has no capture to end");
-    check(cuvmm_graph_pool_end(pools_.at(key).handle));
-    destroy_dead_pools();
+    auto pool = pools_.find({device, id});
+    // If its capture has been written off, the release that follows must take no other's share.
+    if (pool != pools_.end() && !end_capture(pool->second)) {
+      pool->second.graphs += 1;
+    }
   }
 
-  // A destructor calls this, so it doesn't throw.
   void release(c10::DeviceIndex device, c10::MempoolId_t id) {
     std::lock_guard lock(mutex_);
-    if (pools_.count({device, id}) == 1) {
-      drop_graph({device, id});
+    if (auto pool = pools_.find({device, id}); pool != pools_.end()) {
+      drop_graph(pool);
     }
   }
 
-  // PyTorch 2.11 neither ends nor releases the pool of a capture that fails. The thread that began
-  // one allocates nothing between the driver's edges and ours, so there it can be told apart.
-  void notice_failed_captures() {
-    if (!has_begun_a_capture) {
-      return;
-    }
+  // PyTorch 2.11 neither ends nor releases the pool of a capture that fails.
+  void write_off_failed_capture() {
     std::lock_guard lock(mutex_);
-    std::vector<Key> failed;
-    has_begun_a_capture = false;
-    for (const auto& [key, capture] : captures_) {
-      if (capture.thread == std::this_thread::get_id()) {
-        if (may_be_capturing(capture.stream)) {
-          has_begun_a_capture = true;
-        } else {
-          failed.push_back(key);
-        }
+    for (auto pool = pools_.begin(); pool != pools_.end(); pool++) {
+      const std::optional<Capture>& capture = pool->second.capture;
+      if (capture && capture->thread == std::this_thread::get_id() && is_over(*capture)) {
+        end_capture(pool->second);
+        return drop_graph(pool);
       }
     }
-    for (const Key& key : failed) {
-      captures_.erase(key);
-      check(cuvmm_graph_pool_end(pools_.at(key).handle));
-      drop_graph(key);
-    }
-  }
-
-  void tidy() {
-    notice_failed_captures();
-    std::lock_guard lock(mutex_);
-    destroy_dead_pools();
   }
 
   // PyTorch's ids, by our handles.
@@ -93,57 +69,42 @@ class GraphPools {
   }
 
  private:
-  using Key = std::pair<c10::DeviceIndex, c10::MempoolId_t>;
-
-  struct Pool {
-    uint64_t handle;
-    size_t graphs;
-  };
-
   struct Capture {
     cudaStream_t stream;
     std::thread::id thread;
   };
 
-  static bool may_be_capturing(cudaStream_t stream) {
+  struct Pool {
+    uint64_t handle;
+    size_t graphs;
+    std::optional<Capture> capture;
+  };
+
+  using Pools = std::map<std::pair<c10::DeviceIndex, c10::MempoolId_t>, Pool>;
+
+  static bool is_over(const Capture& capture) {
     cudaStreamCaptureStatus status{};
-    if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) {
+    if (cudaStreamIsCapturing(capture.stream, &status) != cudaSuccess) {
       (void)cudaGetLastError();
-      return true;
+      return false;
     }
-    return status != cudaStreamCaptureStatusNone;
+    return status == cudaStreamCaptureStatusNone;
   }
 
-  void drop_graph(const Key& key) {
-    Pool& pool = pools_.at(key);
-    if (--pool.graphs == 0) {
-      dead_.emplace_back(key.first, pool.handle);
-      pools_.erase(key);
-    }
-    destroy_dead_pools();
+  static bool end_capture(Pool& pool) {
+    return std::exchange(pool.capture, std::nullopt) && cuvmm_graph_pool_end(pool.handle) == CUVMM_OK;
   }
 
-  // A replay may be queued on a stream that cuvmm has never seen, so this waits for the device. That
-  // would break a capture, and so is put off while there is one.
-  void destroy_dead_pools() {
-    try {
-      while (captures_.empty() && !dead_.empty()) {
-        c10::cuda::CUDAGuard guard(dead_.back().first);
-        C10_CUDA_CHECK(cudaDeviceSynchronize());
-        cuvmm_graph_pool_destroy(dead_.back().second);
-        dead_.pop_back();
-      }
-    } catch (const c10::Error&) {
-      // The driver is shutting down, or this is a forked child. The memory stays with its pool.
+  // A replay may be queued on a stream that cuvmm has never seen.
+  void drop_graph(Pools::iterator pool) {
+    if (--pool->second.graphs == 0) {
+      cuvmm_graph_pool_abandon(pool->second.handle);
+      pools_.erase(pool);
     }
   }
-
-  static inline thread_local bool has_begun_a_capture = false;
 
   std::mutex mutex_;
-  std::map<Key, Pool> pools_;
-  std::map<Key, Capture> captures_;
-  std::vector<std::pair<c10::DeviceIndex, uint64_t>> dead_;
+  Pools pools_;
 };
 
 } // namespace cuvmm_torch
