@@ -65,9 +65,10 @@ impl Pools {
             self.collect(stream)?;
         }
         let is_thrifty = is_vmm && self.must_be_thrifty(request);
-        let (found, effort) = match is_thrifty {
-            true => (self.allocate_from_cache(request), Effort::Thrifty),
-            false => (self.allocate_in_place(request), Effort::Usual),
+        let (found, effort) = if is_thrifty {
+            (self.allocate_from_cache(request).or_else(|| self.borrow(request)), Effort::Thrifty)
+        } else {
+            (self.allocate_in_place(request), Effort::Usual)
         };
         if found.is_some() {
             return Ok(found);
@@ -87,13 +88,17 @@ impl Pools {
     /// What the fast path overlooks, and still needs no memory mapped.
     fn allocate_in_place(&mut self, request: Request) -> Option<Grant> {
         self.allocate_from(request.pool(), request)
-            // A large block pins nothing in the small pool, so it may borrow there.
-            .or_else(|| self.allocate_from(request.pools.small(), request))
+            .or_else(|| self.borrow(request))
             // Neighbours that differ in their fences have not merged, and may serve together.
             .or_else(|| {
                 let site = Site::find(&self.blocks, request).filter(|site| site.missing == 0)?;
                 (!self.is_oversize(site.near)).then(|| self.occupy(site, request))
             })
+    }
+
+    /// A large block pins nothing in the small pool, so it may borrow there.
+    fn borrow(&mut self, request: Request) -> Option<Grant> {
+        self.allocate_from(request.pools.small(), request)
     }
 
     /// The error for a request, which goes into the history too.

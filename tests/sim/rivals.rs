@@ -1,6 +1,6 @@
 //! Streams that draw on the same idle memory, with their work in flight.
 
-use cuvmm::Backend;
+use cuvmm::{Allocator, Backend, Slack};
 
 use crate::rig::*;
 
@@ -69,4 +69,16 @@ fn a_request_that_idle_memory_can_serve_leaves_other_caches_whole() {
     rig.cycle(64 * MIB, &other);
     rig.give(high, &busy);
     assert_eq!(rig.without_driver_calls(|| rig.cycle(2 * GIB, &busy)), start);
+}
+
+#[test]
+fn a_stream_with_a_rival_borrows_in_the_small_pool_before_it_moves() {
+    let rig = Rig::with(Allocator::builder().slack(Slack::Fraction(0.0)));
+    let (main, side) = (rig.lane(), rig.lane());
+    let (_live, large) = (rig.take(32 * MIB, &main), rig.take(6 * MIB, &main));
+    let small: Vec<_> = (0..16).map(|_| rig.take(MIB, &main)).collect();
+    let start = small[0].address();
+    small.into_iter().chain([large]).for_each(|block| rig.give(block, &main));
+    rig.cycle(8 * MIB, &side);
+    assert_eq!(rig.cycle(16 * MIB, &main), start);
 }
