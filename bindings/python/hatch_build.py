@@ -33,6 +33,8 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
             # The package is then imported from `src`.
             for source, target in files.items():
                 (root / "src" / target).parent.mkdir(exist_ok=True)
+                # Writing over a library crashes the processes that have it loaded.
+                (root / "src" / target).unlink(missing_ok=True)
                 shutil.copy(source, root / "src" / target)
         else:
             build_data["force_include"].update({str(key): to for key, to in files.items()})

@@ -95,7 +95,7 @@ class Stream:
         return self.fetched()
 
     def filled(self, size, value):
-        pointer = cuvmm.allocate(size, self.device, self)
+        pointer = cuvmm.allocate(size, device=self.device, stream=self)
         self.fill(pointer, size, value)
         return pointer
 

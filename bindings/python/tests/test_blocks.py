@@ -19,7 +19,11 @@ def test_a_bad_free_is_an_error_that_changes_nothing():
     cuvmm.free(gone)
     before = cuvmm.stats(), cuvmm.snapshot()
     for pointer in gone, 0x1000, kept + 512, kept + 1:
-        for misuse in cuvmm.free, cuvmm.describe, lambda it: cuvmm.record_stream(it, stream, 0):
+        for misuse in (
+            cuvmm.free,
+            cuvmm.describe,
+            lambda it: cuvmm.record_stream(it, stream, device=0),
+        ):
             with pytest.raises(cuvmm.InvalidArgumentError, match=f"{pointer:#x} is not the start"):
                 misuse(pointer)
     assert (cuvmm.stats(), cuvmm.snapshot()) == before
@@ -226,7 +230,7 @@ def test_each_device_has_its_own_allocator():
         pointer = cuvmm.allocate(MIB)
     assert (cuvmm.describe(pointer), cuvmm.describe(cuvmm.allocate(1))) == ((1, MIB), (0, 1))
     with pytest.raises(cuvmm.InvalidArgumentError, match="primary context"):
-        cuvmm.allocate(MIB, 0, Stream(1))
+        cuvmm.allocate(MIB, device=0, stream=Stream(1))
     cuvmm.free(pointer)
     assert (cuvmm.trim(0), cuvmm.trim()) == (0, 2 * MIB)
 
@@ -236,7 +240,7 @@ def test_each_device_has_its_own_allocator():
 def test_a_stream_of_a_peer_holds_a_block_back(is_capturing):
     home, reader, pool = Stream(0), Stream(1), cuvmm.GraphPool(1)
     pointer = home.filled(8 * MIB, 1)
-    cuvmm.allow_peer(1, device=0)
+    cuvmm.allow_peer(0, 1)
     reader.stall()
     reader.fetch(pointer)
     cuvmm.record_stream(pointer, reader, device=1)

@@ -39,6 +39,9 @@ def test_devices_that_have_allocated_reach_each_others_memory(monkeypatch):
     for device in 0, 1:
         monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda device=device: device)
         arrays.append(cupy.cuda.get_allocator()(MIB))
+    cuvmm.set_limit(2 * MIB, 1)
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cupy.cuda.get_allocator()(4 * MIB)
     for device in 0, 1:
         Stream(1 - device).fill(arrays[device].ptr, MIB, 5)
         assert Stream(device).values(arrays[device].ptr) == {5}

@@ -11,7 +11,7 @@ from ._arguments import as_device, as_stream, as_unsigned
 from ._library import check, last_failure, library
 
 
-def allocate(size: int, device: int | None = None, stream: object = None) -> int:
+def allocate(size: int, *, device: int | None = None, stream: object = None) -> int:
     """Allocates `size` bytes for work on `stream`, and gives the pointer, or 0 for 0 bytes.
 
     The stream must not be destroyed before `forget_stream`.
@@ -35,7 +35,7 @@ def describe(pointer: int) -> tuple[int, int]:
     return device.value, size.value
 
 
-def record_stream(pointer: int, stream: object, device: int | None = None) -> None:
+def record_stream(pointer: int, stream: object, *, device: int | None = None) -> None:
     """Says that `stream` uses a block of another stream. Its `device` is the block's by default."""
     pointer, handle = as_unsigned(pointer, "a pointer"), as_stream(stream)
     if pointer != 0:

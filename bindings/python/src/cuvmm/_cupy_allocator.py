@@ -62,7 +62,7 @@ def _try_again(size: int, device: int, stream: Any) -> int:
     # Arrays in reference cycles may be all that stands in the way.
     gc.collect()
     try:
-        return _blocks.allocate(size, device, stream.ptr)
+        return _blocks.allocate(size, device=device, stream=stream.ptr)
     except OutOfMemoryError as error:
         held = _inspection.stats(device)["reserved_bytes.all.current"]
         raise cupy.cuda.memory.OutOfMemoryError(size, held) from error
@@ -76,7 +76,7 @@ def _introduce(device: int) -> None:
         for other in list(_devices_in_use):
             for peer, owner in (device, other), (other, device):
                 if cupy.cuda.runtime.deviceCanAccessPeer(peer, owner):
-                    _devices.allow_peer(peer, owner)
+                    _devices.allow_peer(owner, peer)
         _devices_in_use.add(device)
 
 

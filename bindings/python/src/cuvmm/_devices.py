@@ -44,6 +44,6 @@ def settings(device: int | None = None) -> str:
     return text.decode()
 
 
-def allow_peer(peer: int, device: int | None = None) -> None:
+def allow_peer(device: int, peer: int) -> None:
     """Lets the kernels and copies of `peer` use all the memory of `device`, present and future."""
     check(library().cuvmm_allow_peer(as_device(device), as_device(peer)))
