@@ -24,16 +24,11 @@ pub(super) struct Appetite {
 }
 
 /// To draw is to take idle memory, or to grow.
+#[derive(Default)]
 pub(super) struct Draws {
     last_stream: StreamId,
     /// The count of allocations at the last takeover.
     last_takeover: usize,
-}
-
-impl Default for Draws {
-    fn default() -> Self {
-        Self { last_stream: StreamId(0), last_takeover: 0 }
-    }
 }
 
 impl Pools {

@@ -23,7 +23,7 @@ use self::queue::Queue;
 use crate::driver::{Device, Event};
 
 /// A stream's slot. It is used again once nothing refers to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct StreamId(pub u32);
 
 struct Slot<T> {

@@ -2,13 +2,13 @@
 
 use std::ffi::{c_char, c_int};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use allocator::host::{self, Hosted};
 use allocator::{Allocator, Error};
 
 use crate::arguments::put;
-use crate::status::{Failure, Result, Status, status_of};
+use crate::status::{Failure, Result, Status, locked, status_of};
 
 /// As a `device`: that of this thread's context, or 0 if it has none.
 pub const CUVMM_CURRENT_DEVICE: c_int = -1;
@@ -88,7 +88,7 @@ pub(crate) fn all_open() -> impl Iterator<Item = &'static Hosted> {
 fn make(ordinal: usize) -> Result<&'static Hosted> {
     static MAKING: Mutex<()> = Mutex::new(());
     watch_for_forks();
-    let _alone = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
+    let _alone = locked(&MAKING);
     if let Some(allocator) = ALLOCATORS[ordinal].get() {
         return Ok(allocator);
     }

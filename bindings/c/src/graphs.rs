@@ -9,8 +9,8 @@ use allocator::host::{GraphPool, Hosted};
 
 use crate::arguments::put;
 use crate::devices;
-use crate::leftovers::{self, free_parked, locked};
-use crate::status::{Failure, Result, Status, status_of};
+use crate::leftovers::{self, free_parked};
+use crate::status::{Failure, Result, Status, locked, status_of};
 use crate::streams::stream_of;
 
 pub(crate) type Pools = BTreeMap<u64, (&'static Hosted, GraphPool)>;

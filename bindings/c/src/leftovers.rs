@@ -1,13 +1,13 @@
 //! What callers have given up, and can't go back to its allocator yet.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::{mem, ptr};
 
 use allocator::Block;
 use allocator::host::{GraphPool, Hosted};
 
 use crate::devices;
-use crate::status::Result;
+use crate::status::{Result, locked};
 
 pub(crate) struct Live {
     pub allocator: &'static Hosted,
@@ -21,10 +21,6 @@ static PARKED: Mutex<Vec<Live>> = Mutex::new(Vec::new());
 
 /// Their graphs' launches may be queued on any stream.
 static ABANDONED: Mutex<Vec<(&'static Hosted, GraphPool)>> = Mutex::new(Vec::new());
-
-pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Held to wait for a whole device, and to announce a capture, which that wait would break.
 pub(crate) fn between_device_waits() -> MutexGuard<'static, ()> {

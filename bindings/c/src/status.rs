@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char};
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use allocator::Error;
 
@@ -83,6 +84,11 @@ pub(crate) fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Option<T> {
 #[inline]
 pub(crate) fn status_of(body: impl FnOnce() -> Result) -> Status {
     guarded(body).map_or_else(|| LAST_STATUS.get(), |()| Status::CuvmmOk)
+}
+
+/// A panic has been reported where it was caught, and must not make later calls fail too.
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) fn c_string(text: &str) -> CString {
