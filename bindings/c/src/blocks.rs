@@ -4,7 +4,6 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::LazyLock;
 
-use allocator::Error;
 use allocator::host::Hosted;
 use dashmap::DashMap;
 use rustc_hash::FxBuildHasher;
@@ -30,11 +29,7 @@ pub(crate) unsafe fn allocate(
     let allocator = devices::open(device)?;
     // SAFETY: passed on to the caller.
     let stream = unsafe { stream_of(allocator, stream) }?;
-    let attempt = || labelled(allocator, || allocator.allocate(bytes, &stream));
-    let block = match attempt() {
-        Err(Error::OutOfMemory(_)) if leftovers::reclaim(allocator)? => attempt(),
-        outcome => outcome,
-    }?;
+    let block = labelled(allocator, || allocator.allocate(bytes, &stream))?;
     let address = block.address() as usize;
     if !block.is_empty() {
         LIVE.insert(address, Live { allocator, block, far_devices: 0 });

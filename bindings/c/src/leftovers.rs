@@ -3,8 +3,8 @@
 use std::sync::{Mutex, MutexGuard};
 use std::{mem, ptr};
 
-use allocator::Block;
 use allocator::host::{GraphPool, Hosted};
+use allocator::{Block, Remedy};
 
 use crate::devices;
 use crate::status::{Result, locked};
@@ -29,6 +29,7 @@ pub(crate) fn between_device_waits() -> MutexGuard<'static, ()> {
 }
 
 pub(crate) fn free_after_far_devices(live: Live) {
+    reclaim_when_short(live.allocator);
     locked(&PARKED).push(live);
     free_parked();
 }
@@ -46,7 +47,15 @@ pub(crate) fn free_parked() -> bool {
 }
 
 pub(crate) fn abandon(allocator: &'static Hosted, pool: GraphPool) {
+    reclaim_when_short(allocator);
     locked(&ABANDONED).push((allocator, pool));
+}
+
+fn reclaim_when_short(allocator: &'static Hosted) {
+    allocator.on_out_of_memory(move |_, _| match reclaim(allocator) {
+        Ok(true) => Remedy::Retry,
+        _ => Remedy::Fail,
+    });
 }
 
 /// For a trim or a shortage: it may wait for the device. Says whether anything came back.

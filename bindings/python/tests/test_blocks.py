@@ -209,6 +209,7 @@ def test_an_abandoned_pool_comes_back_after_a_launch_on_an_unknown_stream(occasi
     threading.Timer(0.2, unknown.resume).start()
     occasion()
     assert (stream.fetched(), cuvmm.stats()["graph_pool_bytes.current"]) == ({7}, 0)
+    assert cuvmm.stats()["num_ooms"] == 0
 
 
 def test_a_capture_with_no_pool_is_refused_and_survives():
