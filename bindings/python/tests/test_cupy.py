@@ -129,6 +129,8 @@ def test_an_interrupt_during_a_wait_arrives_and_leaks_nothing():
     cuvmm.cupy.install()
     numbers = cupy.ones(4)
     float(numbers.sum())
+    # A shell's background job starts with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     keep_busy()
     threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
