@@ -51,8 +51,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     let stats = allocator.stats();
-    let [pool, workspace] =
-        [stats.graph_pool_bytes, stats.workspace_bytes].map(|it| it.current >> 20);
+    let [pool, workspace] = [stats.kept_bytes, stats.workspace_bytes].map(|it| it.current >> 20);
     println!("{pool} MiB in the graph's pool, and {workspace} MiB of workspace");
     Ok(())
 }

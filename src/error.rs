@@ -62,6 +62,26 @@ pub enum Error {
     /// A capture, or the lack of one, stands in the way. The text says how.
     #[error("graph capture: {0}")]
     Capture(&'static str),
+    /// The memory is in a pool that is asleep. The text is the pool's name.
+    #[error("the pool {0:?} is asleep: wake it first")]
+    Asleep(String),
+    /// A pool's state or its terms stand in the way.
+    #[error("the pool {name:?} {problem}")]
+    Pool {
+        /// The pool's name.
+        name: String,
+        /// What stands in the way.
+        problem: String,
+    },
+    /// The backend or the device can't do it. The text says what, and why.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The block can't be exported. The text says why.
+    #[error("the block can't be exported: {0}")]
+    NotExportable(&'static str),
+    /// What was given to import is not a whole export of this device. The text says how.
+    #[error("the export can't be imported: {0}")]
+    InvalidExport(String),
     /// A range does not lie within a buffer.
     #[error("the range {start}..{end} is not within a buffer of {len} elements")]
     OutOfRange {
@@ -99,20 +119,28 @@ impl Error {
         Self::InvalidSetting { name: name.into(), problem: problem.into() }
     }
 
+    pub(crate) fn pool(name: &str, problem: impl Into<String>) -> Self {
+        Self::Pool { name: name.into(), problem: problem.into() }
+    }
+
     pub(crate) fn foreign_stream() -> Self {
         Self::InvalidStream("it is not in the primary context of the allocator's device")
+    }
+
+    pub(crate) fn sleep_in_capture() -> Self {
+        Self::Capture("no pool can fall asleep during one: the wait for the device would break it")
     }
 
     pub(crate) fn unknown_capture() -> Self {
         Self::Capture(
             "the stream is in a capture that the allocator was not told of, so the graph could not \
-             keep the memory: use `Allocator::capture`, or a graph pool in C and Python",
+             keep the memory: use `Allocator::capture`, or a pool in C and Python",
         )
     }
 }
 
 /// Where the memory was when a request failed, in bytes:
-/// `held = live + cached + pending + in_graphs`.
+/// `held = live + cached + pending + kept`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub struct OutOfMemory {
@@ -128,14 +156,28 @@ pub struct OutOfMemory {
     pub cached: usize,
     /// Freed, while a graph or the work of other streams may still use it.
     pub pending: usize,
-    /// Free in the pools of graphs, whose launches use it.
-    pub in_graphs: usize,
+    /// Free in the memory of graphs, whose launches use it, or in a pool that is kept in place.
+    pub kept: usize,
     /// All the physical memory that the allocator holds.
     pub held: usize,
     /// The allocator's limit, if it has one.
     pub limit: Option<usize>,
     /// Free on the device, if the driver would say.
     pub device_free: Option<usize>,
+    /// The [`Pool`](crate::Pool) that was asked, if it has a limit of its own.
+    pub pool: Option<Box<LimitedPool>>,
+}
+
+/// A pool with a limit, in an [`OutOfMemory`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LimitedPool {
+    /// Its name.
+    pub name: String,
+    /// The physical bytes that it holds.
+    pub held: usize,
+    /// The most that it may hold.
+    pub limit: usize,
 }
 
 impl fmt::Display for OutOfMemory {
@@ -150,17 +192,21 @@ impl fmt::Display for OutOfMemory {
         write!(
             f,
             "out of memory on device {}: asked for {}{rounding}; live {}, cached {}, pending {}, \
-             in graphs {}, held {}; limit {}; free on the device {}",
+             kept {}, held {}; limit {}; free on the device {}",
             self.device,
             Readable(self.requested),
             Readable(self.live),
             Readable(self.cached),
             Readable(self.pending),
-            Readable(self.in_graphs),
+            Readable(self.kept),
             Readable(self.held),
             or(self.limit, "none"),
             or(self.device_free, "unknown"),
-        )
+        )?;
+        self.pool.as_deref().map_or(Ok(()), |LimitedPool { name, held, limit }| {
+            let (held, limit) = (Readable(*held), Readable(*limit));
+            write!(f, "; the pool {name:?} holds {held} of its limit of {limit}")
+        })
     }
 }
 

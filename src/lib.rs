@@ -5,7 +5,8 @@
 //! a live pointer. Where the driver has no virtual memory management, it falls back to
 //! `cuMemAlloc`.
 //!
-//! Start at [`Allocator`], and at [`StreamAllocator`] for typed buffers that work with cudarc. The
+//! Start at [`Allocator`], and at [`StreamAllocator`] for typed buffers that work with cudarc. A
+//! [`Pool`] keeps memory apart, to put it to sleep or share it with other processes. The
 //! feature `cublas` adds a wrapper for cudarc's `CudaBlas`, `backtrace` puts backtraces into the
 //! history, and `sim` adds a simulated driver for tests that have no GPU.
 
@@ -22,6 +23,7 @@ mod error;
 mod observer;
 mod stats;
 
+mod description;
 mod settings;
 mod snapshot;
 
@@ -47,17 +49,21 @@ pub mod cli;
 pub use adapters::Blas;
 #[doc(hidden)]
 pub use adapters::host;
-pub use adapters::{Buffer, Graph, StreamAllocator, View, ViewMut, Workspace};
-pub use allocator::{Allocator, Builder, Registration, Remedy, Stream, StreamSource};
+pub use adapters::{Buffer, Contents, Graph, StreamAllocator, View, ViewMut, Workspace};
+pub use allocator::{
+    Allocator, Builder, Export, Import, Pool, PoolBuilder, Registration, Remedy, Stream,
+    StreamSource,
+};
 pub use backend::{Backend, FallbackReason};
 pub use block::Block;
 #[cfg(feature = "sim")]
 pub use driver::sim;
-pub use error::{DriverError, Error, OutOfMemory, Result};
+pub use error::{DriverError, Error, LimitedPool, OutOfMemory, Result};
 pub use observer::{MappedRange, Observer, ObserverResult};
+pub use pools::Rdma;
 pub use settings::Slack;
 pub use snapshot::{Action, BlockState, Frame, HistoryEntry, Segment, SegmentBlock, Snapshot};
-pub use stats::{Breakdown, ChunkCounts, Gauge, PoolGauges, Stats};
+pub use stats::{Breakdown, ChunkCounts, Gauge, PoolGauges, PoolStats, Stats};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -7,19 +7,20 @@ use std::sync::atomic::Ordering;
 
 use cudarc::driver::sys::{CUgraph, CUgraphExec};
 
-use crate::allocator::{Allocator, Stream};
+use crate::allocator::{Allocator, Pool, Stream};
 use crate::driver::{
     CaptureId, Device, Event, Executable, Outcome, RawGraph, RawStream, with_second_try,
 };
 use crate::error::{DriverError, Error, Result, code};
-use crate::pools::GraphId;
+use crate::pools::{GraphId, Pools};
 
-/// A CUDA graph, with the private pool that its capture allocated from.
+/// A CUDA graph, with the [`Pool`] that its capture allocated from.
 ///
-/// The pool's addresses stay valid, and out of everyone else's reach, until its last graph has been
-/// dropped and the launches have run. Blocks that are live then become ordinary ones.
+/// What it allocated from stays in place, and out of everyone else's reach, until the pool's last
+/// graph has been dropped and the launches have run. Blocks that are live then become ordinary ones.
 pub struct Graph {
     executable: Executable,
+    pool: Pool,
     lease: Lease,
     /// The driver lets only one thread at a time use a graph.
     _not_sync: PhantomData<Cell<()>>,
@@ -45,7 +46,7 @@ impl Drop for Lease {
 impl Allocator {
     /// Captures what `work` queues on `stream`, and on the streams that it forks and joins.
     ///
-    /// What is allocated on those streams meanwhile comes from the graph's private pool. Nothing
+    /// What is allocated on those streams meanwhile comes from a new pool of the graph's. Nothing
     /// runs yet, so such memory holds nothing meaningful before the first launch.
     ///
     /// This first waits for `stream`, so that the pool can have the memory that it has cached. The
@@ -56,8 +57,28 @@ impl Allocator {
         stream: &Stream,
         work: impl FnOnce() -> Result<T, E>,
     ) -> Result<(Graph, T), E> {
-        stream.id_in(self)?;
-        capture(stream, None, work)
+        self.pool("graph").build()?.capture(stream, work)
+    }
+}
+
+impl Pool {
+    /// [`Allocator::capture`] into this pool, under its flags and its limit.
+    ///
+    /// The pool's graphs [share their memory](Graph::capture_in_same_pool), so no two may run at
+    /// once. Its other blocks are apart from that memory.
+    pub fn capture<T, E: From<Error>>(
+        &self,
+        stream: &Stream,
+        work: impl FnOnce() -> Result<T, E>,
+    ) -> Result<(Graph, T), E> {
+        let (mut lease, id) = begin(stream, self)?;
+        let mut open = OpenCapture { lease: &mut lease, id: Some(id) };
+        let value = work()?;
+        let graph = open.end()?;
+        drop(open);
+        let executable =
+            Executable::new(self.allocator().open_device(), graph).map_err(Error::from)?;
+        Ok((Graph { executable, pool: self.clone(), lease, _not_sync: PhantomData }, value))
     }
 }
 
@@ -71,7 +92,12 @@ impl Graph {
         &self,
         work: impl FnOnce() -> Result<T, E>,
     ) -> Result<(Self, T), E> {
-        capture(&self.lease.stream, self.lease.graph, work)
+        self.pool.capture(&self.lease.stream, work)
+    }
+
+    /// The pool that it was captured into, to read its statistics or put it to sleep.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
     }
 
     /// Queues the graph on the stream that it was captured on.
@@ -80,14 +106,15 @@ impl Graph {
     ///
     /// The graph holds addresses, and the compiler sees none of them.
     ///
-    /// - All that the captured work used must still exist. Of its own allocator's memory, the graph
-    ///   keeps its pool, cuBLAS workspaces, the [`Buffer`](crate::Buffer)s that were handed to
+    /// - All that the captured work used must still exist, and be awake. Of its own allocator's
+    ///   memory, the graph keeps and checks
+    ///   its pool, cuBLAS workspaces, the [`Buffer`](crate::Buffer)s that were handed to
     ///   cudarc during the capture, and blocks that were freed or
     ///   [recorded](Allocator::record_stream) on a stream in it. It keeps no other memory, and no
     ///   modules or cuBLAS handles.
     /// - The launch is ordered only with its own stream. Work elsewhere that uses the same memory,
-    ///   or a workspace of a stream that was forked into the capture, must be ordered by the
-    ///   caller.
+    ///   as another graph of its pool may, or a workspace of a stream that was forked into the
+    ///   capture, must be ordered by the caller.
     /// - What it overwrites of [a later graph in its pool](Self::capture_in_same_pool) must not be
     ///   read before it has been written again.
     #[allow(unsafe_code)]
@@ -97,6 +124,9 @@ impl Graph {
         if stream.allocator.open_device().is_capturing(stream.key.raw)? {
             return Err(Error::Capture("a graph can't be launched on a stream that is in one"));
         }
+        let is_awake =
+            |pools: &Pools| self.lease.graph.map_or(Ok(()), |it| pools.require_graph_awake(it));
+        stream.allocator.check_sleepers(is_awake)?;
         Ok(self.executable.launch(stream.key.raw)?)
     }
 
@@ -118,27 +148,14 @@ impl fmt::Debug for Graph {
     }
 }
 
-fn capture<T, E: From<Error>>(
-    stream: &Stream,
-    sibling: Option<GraphId>,
-    work: impl FnOnce() -> Result<T, E>,
-) -> Result<(Graph, T), E> {
-    let (mut lease, id) = begin(stream, sibling)?;
-    let mut open = OpenCapture { lease: &mut lease, id: Some(id) };
-    let value = work()?;
-    let graph = open.end()?;
-    drop(open);
-    let executable = Executable::new(stream.allocator.open_device(), graph).map_err(Error::from)?;
-    Ok((Graph { executable, lease, _not_sync: PhantomData }, value))
-}
-
-fn begin(stream: &Stream, sibling: Option<GraphId>) -> Result<(Lease, CaptureId)> {
-    let (allocator, raw) = (&stream.allocator, stream.key.raw);
+fn begin(stream: &Stream, pool: &Pool) -> Result<(Lease, CaptureId)> {
+    let (allocator, raw) = (pool.allocator(), stream.key.raw);
     let (device, origin) = (allocator.open_device(), stream.id_here(allocator)?);
     stream.require_capturable()?;
     Event::record(device, raw)?.ok_or(Error::Capture("the stream is already in one"))?.wait()?;
 
-    let (graph, id) = allocator.lock().open_capture(origin, sibling, || {
+    let _no_wait = allocator.between_device_waits();
+    let (graph, id) = allocator.lock().open_capture(origin, pool.number(), || {
         device.begin_capture(raw)?;
         let broken = DriverError { call: "cuStreamBeginCapture", code: code::CAPTURE_INVALIDATED };
         let id = with_second_try(|| device.capture_id(raw)).and_then(|id| id.ok_or(broken));

@@ -1,7 +1,7 @@
 //! What the C interface needs to serve a host such as PyTorch. None of it is promised.
 
 use super::graph::Lease;
-use crate::allocator::{Allocator, Builder, Stream};
+use crate::allocator::{Allocator, Builder, Pool, Stream};
 use crate::block::Block;
 use crate::driver::{Device, cuda};
 use crate::error::{Error, Result};
@@ -55,19 +55,24 @@ impl Hosted {
         Ok(())
     }
 
-    /// Waits for the work of every stream, known or not. It says no instead if it knows of a
-    /// capture, which that would break. None may begin meanwhile.
+    /// Waits for the work of every stream, known or not. It says no instead if it sees a capture,
+    /// which that would break.
     pub fn wait_for_device(&self) -> Result<bool> {
-        if self.lock().fence_everything()?.is_none() {
-            return Ok(false);
-        }
-        self.open_device().call(|driver| driver.wait_for_context())?;
-        Ok(true)
+        self.0.wait_for_device()
     }
 
-    /// A pool for the graphs that the host captures itself.
-    pub fn graph_pool(&self) -> GraphPool {
-        GraphPool { allocator: self.0.clone(), lease: None, open: None }
+    /// [`Pool::sleep`], after the known streams of `others`. The host answers for its safety.
+    pub fn sleep<'a>(
+        pool: &Pool,
+        saves: bool,
+        mut others: impl Iterator<Item = &'a Self>,
+    ) -> Result<()> {
+        pool.fall_asleep(saves, || {
+            others.try_for_each(|other| {
+                let fence = other.lock().fence_everything()?;
+                Ok(fence.ok_or_else(Error::sleep_in_capture)?.wait()?)
+            })
+        })
     }
 }
 
@@ -79,23 +84,38 @@ impl std::ops::Deref for Hosted {
     }
 }
 
-/// Keeps the memory of its graphs until it is dropped and the known streams have run their work.
-pub struct GraphPool {
-    allocator: Allocator,
+/// The graphs that the host captures itself into one pool. They keep their memory until this is
+/// dropped and the known streams have run their work.
+pub struct Captures {
+    pool: Pool,
     /// That of its first capture, which takes over those of the others.
     lease: Option<Lease>,
     open: Option<GraphId>,
 }
 
-impl GraphPool {
-    /// The next capture on `stream` will allocate from this pool.
+impl Captures {
+    /// None yet.
+    pub fn new(pool: Pool) -> Self {
+        Self { pool, lease: None, open: None }
+    }
+
+    /// The pool's [number in snapshots](crate::Segment::pool).
+    pub fn number(&self) -> u32 {
+        self.pool.number().0
+    }
+
+    /// Whether there has been one.
+    pub fn has_begun(&self) -> bool {
+        self.lease.is_some()
+    }
+
+    /// The next capture on `stream` will allocate from the pool.
     pub fn begin(&mut self, stream: &Stream) -> Result<()> {
-        let origin = stream.id_here(&self.allocator)?;
-        if self.open.is_some() {
-            return Err(Error::Capture("the pool is already in one"));
-        }
+        let allocator = self.pool.allocator();
+        let origin = stream.id_here(allocator)?;
         stream.require_capturable()?;
-        let (graph, _) = self.allocator.lock().open_capture(origin, self.first(), || Ok(None))?;
+        let _no_wait = allocator.between_device_waits();
+        let (graph, _) = allocator.lock().open_capture(origin, self.pool.number(), || Ok(None))?;
         self.lease.get_or_insert_with(|| Lease { stream: stream.clone(), graph: Some(graph) });
         self.open = Some(graph);
         Ok(())
@@ -104,7 +124,7 @@ impl GraphPool {
     /// That capture has ended or failed, or will not begin.
     pub fn end(&mut self) -> Result<()> {
         let graph = self.open.take().ok_or(Error::Capture("the pool is in none"))?;
-        let mut pools = self.allocator.lock();
+        let mut pools = self.pool.allocator().lock();
         pools.close_capture(graph, || ());
         if let Some(first) = self.first().filter(|&first| first != graph) {
             pools.merge_graph(graph, first);
@@ -112,17 +132,12 @@ impl GraphPool {
         Ok(())
     }
 
-    /// Its [number in snapshots](crate::Segment::pool), from the first capture on.
-    pub fn number(&self) -> Option<u32> {
-        self.allocator.lock().pool_number(self.first()?)
-    }
-
     fn first(&self) -> Option<GraphId> {
         self.lease.as_ref()?.graph
     }
 }
 
-impl Drop for GraphPool {
+impl Drop for Captures {
     fn drop(&mut self) {
         let _ = self.end();
     }

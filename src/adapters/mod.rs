@@ -5,6 +5,7 @@ mod graph;
 pub mod host;
 #[cfg(feature = "sim")]
 mod sim;
+mod sleep;
 
 mod buffers;
 
@@ -15,3 +16,4 @@ pub use self::buffers::{Buffer, StreamAllocator, View, ViewMut};
 pub use self::cublas::Blas;
 pub use self::cublas::Workspace;
 pub use self::graph::Graph;
+pub use self::sleep::Contents;

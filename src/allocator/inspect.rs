@@ -5,12 +5,12 @@ use std::panic::Location;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use super::{Allocator, Shared};
+use super::{Allocator, Pool, Shared};
 use crate::backing::Mailbox;
 use crate::error::{Error, Result};
 use crate::observer::Observer;
 use crate::snapshot::{Snapshot, with_label};
-use crate::stats::Stats;
+use crate::stats::{Gauge, Stats};
 
 impl Allocator {
     /// The counters. Reading them costs the same at any size, and calls no driver.
@@ -20,12 +20,16 @@ impl Allocator {
 
     /// Sets the peak of every statistic to its current value.
     pub fn reset_peak_stats(&self) {
-        self.lock().stats_mut().reset_peaks();
+        let mut pools = self.lock();
+        pools.stats_mut().reset_peaks();
+        pools.pool_gauges_mut().for_each(Gauge::reset_peak);
     }
 
     /// Sets every total to 0: each gauge's `allocated` and `freed`, the counts and the time.
     pub fn reset_accumulated_stats(&self) {
-        self.lock().stats_mut().reset_totals();
+        let mut pools = self.lock();
+        pools.stats_mut().reset_totals();
+        pools.pool_gauges_mut().for_each(Gauge::reset_totals);
     }
 
     /// Every segment and block, and the [history](super::Builder::history). It calls no driver.
@@ -47,12 +51,21 @@ impl Allocator {
     ///
     /// When the result or the allocator is dropped, it hears that all is going, and is dropped too.
     pub fn observe(&self, observer: impl Observer) -> Registration {
-        let failure = self.lock().backing_mut().add_observer(Box::new(observer));
-        Registration { allocator: Arc::downgrade(&self.0), failure }
+        self.register_observer(Box::new(observer), None)
+    }
+
+    pub(super) fn register_observer(
+        &self,
+        observer: Box<dyn Observer>,
+        pool: Option<Pool>,
+    ) -> Registration {
+        let number = pool.as_ref().map(|pool| pool.number().0);
+        let failure = self.lock().backing_mut().add_observer(observer, number);
+        Registration { allocator: Arc::downgrade(&self.0), failure, _pool: pool }
     }
 }
 
-/// Keeps an [`Observer`] registered. It does not keep the allocator alive.
+/// Keeps an [`Observer`] registered. Unless it is a pool's, it does not keep the allocator alive.
 ///
 /// If another thread is dropping the allocator just as this is dropped, that thread makes the
 /// observer's last calls, perhaps a little later.
@@ -61,6 +74,7 @@ impl Allocator {
 pub struct Registration {
     allocator: Weak<Shared>,
     failure: Mailbox<String>,
+    _pool: Option<Pool>,
 }
 
 impl Registration {

@@ -3,7 +3,10 @@
 mod builder;
 mod configure;
 mod inspect;
+mod pool;
+mod sharing;
 mod shortage;
+mod sleep;
 mod stream;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
@@ -12,6 +15,8 @@ use std::{fmt, panic, thread};
 
 pub use self::builder::Builder;
 pub use self::inspect::Registration;
+pub use self::pool::{Pool, PoolBuilder};
+pub use self::sharing::{Export, Import};
 use self::shortage::Callback;
 pub use self::shortage::Remedy;
 pub(crate) use self::stream::sealed::Register;
@@ -22,14 +27,14 @@ use crate::block::Block;
 use crate::driver::Device;
 use crate::error::{Error, Result};
 use crate::interval_map::IntervalId;
-use crate::pools::{Grant, Pools, Request};
+use crate::pools::{Grant, PoolNumber, Pools, Request};
 use crate::settings::Settings;
 use crate::units::{Address, BLOCK_ALIGN};
 
 /// Allocates one device's memory, in the order of the streams that use it.
 ///
 /// Clones share the allocator. Any thread can use it, with or without a current context, and keeps
-/// the context that it had. It lives as long as its clones, streams, buffers and graphs. Dropping
+/// the context that it had. It lives as long as its clones, streams, pools, buffers and graphs. Dropping
 /// the last of those waits for its streams and gives all the memory back, that of live blocks too.
 ///
 /// [`on`](Self::on) gives typed buffers for cudarc. The rest of the methods deal in addresses:
@@ -59,6 +64,9 @@ struct Shared {
     pools: Mutex<Pools>,
     /// Lets a buffer skip the lock when nothing is being captured.
     open_captures: AtomicUsize,
+    /// Lets it skip the lock if no pool has ever slept.
+    may_have_sleepers: AtomicBool,
+    device_wait: Mutex<()>,
     workspace_bytes: OnceLock<usize>,
     /// Lets a label skip the lock.
     has_history: AtomicBool,
@@ -77,6 +85,8 @@ impl Shared {
             #[cfg(feature = "sim")]
             sim: None,
             open_captures: AtomicUsize::new(0),
+            may_have_sleepers: AtomicBool::new(false),
+            device_wait: Mutex::new(()),
             workspace_bytes: OnceLock::new(),
             has_history: AtomicBool::new(settings.history > 0),
             callback: Mailbox::default(),
@@ -107,15 +117,12 @@ impl Allocator {
     /// empty block. If `stream` is being captured, that must be by [`capture`](Self::capture).
     #[inline]
     pub fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Block> {
-        self.allocate_checked(bytes, BLOCK_ALIGN, stream)
+        self.allocate_checked(bytes, BLOCK_ALIGN, stream, None)
     }
 
     /// Like [`allocate`](Self::allocate), at a multiple of `align`, which is a power of two.
     pub fn allocate_aligned(&self, bytes: usize, align: usize, stream: &Stream) -> Result<Block> {
-        if !align.is_power_of_two() || align > self.0.device.total_bytes {
-            return Err(Error::InvalidAlignment(align));
-        }
-        self.allocate_checked(bytes, align.max(BLOCK_ALIGN), stream)
+        self.allocate_checked(bytes, self.check_alignment(align)?, stream, None)
     }
 
     /// Says that `stream` uses a block of another stream, now or at any time until it is freed.
@@ -159,11 +166,11 @@ impl Allocator {
     ///
     /// Idle memory goes first. If that is not enough, this waits for the work that may still use
     /// freed blocks. A chunk with a live block in it stays, and so does what a graph or a capture
-    /// has, so `target` may not be reached.
+    /// has, or a pool that is kept in place, so `target` may not be reached.
     pub fn trim_to(&self, target: usize) -> Result<usize> {
         let mut pools = self.lock();
         let mut released = pools.trim(target)?;
-        let is_above = |pools: &Pools| pools.physical() > target;
+        let is_above = |pools: &Pools| pools.physical() > target || pools.has_closing_imports();
         // Only the work that is queued now is waited for, however much other threads add.
         let mut fences =
             if is_above(&pools) { pools.all_fences()? } else { Vec::new() }.into_iter();
@@ -280,13 +287,26 @@ impl Allocator {
         let stream = stream.id_here(self)?;
         if bytes > self.0.device.total_bytes {
             // It can never fit, but is counted and reported like any other that doesn't.
-            return self.persist(|pools| Err(pools.out_of_memory(bytes, stream))).map(|_| None);
+            return self.persist(|pools| Err(pools.out_of_memory(bytes, stream)));
         }
         Ok((bytes > 0).then(|| Request::new(bytes, align, stream)))
     }
 
+    fn check_alignment(&self, align: usize) -> Result<usize> {
+        if !align.is_power_of_two() || align > self.0.device.total_bytes {
+            return Err(Error::InvalidAlignment(align));
+        }
+        Ok(align.max(BLOCK_ALIGN))
+    }
+
     #[inline]
-    fn allocate_checked(&self, bytes: usize, align: usize, stream: &Stream) -> Result<Block> {
+    fn allocate_checked(
+        &self,
+        bytes: usize,
+        align: usize,
+        stream: &Stream,
+        pool: Option<PoolNumber>,
+    ) -> Result<Block> {
         let allocator = self.0.id;
         let Some(request) = self.request(bytes, align, stream)? else {
             return Ok(Block { address: Address(0), len: 0, slot: 0, allocator });
@@ -294,7 +314,9 @@ impl Allocator {
         let Grant { id, address } = if self.0.device.is_capturing(stream.key.raw)? {
             let capture = self.0.device.capture_id(stream.key.raw)?;
             let capture = capture.ok_or(Error::Capture("an earlier call has broken it"))?;
-            self.persist(|pools| pools.allocate_captured(request, capture))?
+            self.persist(|pools| pools.allocate_captured(request, capture, pool))?
+        } else if let Some(pool) = pool {
+            self.persist(|pools| pools.allocate_privately(request, pool))?
         } else {
             let cached = self.lock().allocate_cached(request);
             cached.map_or_else(|| self.persist(|pools| pools.allocate_slowly(request)), Ok)?

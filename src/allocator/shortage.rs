@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Allocator;
 use crate::error::{Error, OutOfMemory, Result};
-use crate::pools::{Grant, Pools, Progress};
+use crate::pools::{Pools, Progress};
 
 /// A request that is short of memory waits this many times for each fence with the lock released.
 /// After that it keeps the lock, so that other threads can't starve it by taking what it waits for.
@@ -58,10 +58,10 @@ impl Allocator {
 
     /// Makes `attempt` until it is done, or neither waiting nor the callback helps.
     #[cold]
-    pub(crate) fn persist(
+    pub(crate) fn persist<T>(
         &self,
-        attempt: impl Fn(&mut Pools) -> Result<Progress>,
-    ) -> Result<Grant> {
+        attempt: impl Fn(&mut Pools) -> Result<Progress<T>>,
+    ) -> Result<T> {
         let (mut least, mut fruitless) = ([usize::MAX; 4], 0);
         let mut is_counted = false;
         loop {
@@ -82,11 +82,11 @@ impl Allocator {
     }
 
     /// Makes `attempt`, and waits for each fence that blocks it. A request counts as retried once.
-    fn wait_out(
+    fn wait_out<T>(
         &self,
-        attempt: impl Fn(&mut Pools) -> Result<Progress>,
+        attempt: impl Fn(&mut Pools) -> Result<Progress<T>>,
         is_counted: &mut bool,
-    ) -> Result<Grant> {
+    ) -> Result<T> {
         let (mut kept_lock, mut waits, mut most_fences) = (None, 0, 0);
         loop {
             let mut pools = kept_lock.take().unwrap_or_else(|| self.lock());
@@ -95,7 +95,7 @@ impl Allocator {
                 pools.stats_mut().num_alloc_retries += 1;
             }
             let fence = match progress? {
-                Progress::Done(grant) => return Ok(grant),
+                Progress::Done(outcome) => return Ok(outcome),
                 Progress::Blocked(fence) => fence,
             };
             waits += 1;

@@ -1,25 +1,30 @@
 //! The driver calls that give things up, kept in order until they succeed.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use crate::driver::{Device, Driver, Outcome, RawChunk, with_second_try};
+use crate::driver::{CopyStream, Device, Driver, Outcome, RawChunk, with_second_try};
 use crate::stats::{SizeClass, Stats};
 use crate::units::Span;
 
-#[derive(Clone, Copy)]
 pub(super) enum Undo {
+    /// Copies that may still be running, on memory that a later call gives up.
+    Wait(Arc<CopyStream>),
     Unmap(Span),
     /// A chunk and its size.
     Release(RawChunk, usize, SizeClass),
+    /// The handle of another process's chunk.
+    Forget(RawChunk),
     FreeReservation(Span),
     FreeSegment(Span, SizeClass),
 }
 
 impl Undo {
-    fn run(self, driver: &dyn Driver, stats: &mut Stats) -> Outcome {
-        match self {
+    fn run(&self, driver: &dyn Driver, stats: &mut Stats) -> Outcome {
+        match *self {
+            Self::Wait(ref copies) => copies.finish(),
             Self::Unmap(span) => driver.unmap(span).map(|()| stats.chunks.unmapped += 1),
-            Self::Release(chunk, ..) => driver.release_chunk(chunk),
+            Self::Release(chunk, ..) | Self::Forget(chunk) => driver.release_chunk(chunk),
             Self::FreeReservation(span) => {
                 driver.free_reservation(span).map(|()| stats.address_bytes.sub(span.len()))
             }
@@ -32,11 +37,11 @@ impl Undo {
         Ok(())
     }
 
-    fn memory(self) -> Option<(SizeClass, usize)> {
-        match self {
+    fn memory(&self) -> Option<(SizeClass, usize)> {
+        match *self {
             Self::Release(_, len, class) => Some((class, len)),
             Self::FreeSegment(span, class) => Some((class, span.len())),
-            Self::Unmap(_) | Self::FreeReservation(_) => None,
+            Self::Wait(_) | Self::Unmap(_) | Self::Forget(_) | Self::FreeReservation(_) => None,
         }
     }
 }
@@ -62,10 +67,13 @@ impl Backlog {
         Ok(())
     }
 
-    /// For the end, when no later try will come: a failure doesn't hold up the rest.
+    /// For the end, when no later try will come. Only a wait that fails holds up the rest.
     pub fn flush_what_will_go(&mut self, device: &Device, stats: &mut Stats) {
         for undo in self.0.drain(..) {
-            let _ = with_second_try(|| device.call(|driver| undo.run(driver, stats)));
+            let outcome = with_second_try(|| device.call(|driver| undo.run(driver, stats)));
+            if matches!(undo, Undo::Wait(_)) && outcome.is_err_and(|error| !error.is_fatal()) {
+                return;
+            }
         }
     }
 

@@ -1,6 +1,6 @@
 //! The virtual memory backend: reservations, and chunks mapped into them.
 
-use super::{Backing, Memory, Undo, Unit};
+use super::{Backing, Mapping, Memory, Tenant, Undo, Unit};
 use crate::driver::{Driver, Outcome, RawChunk};
 use crate::error::{DriverError, code};
 use crate::stats::SizeClass;
@@ -47,24 +47,23 @@ impl Backing {
 
     /// Maps all the chunks or none. A moved chunk stays mapped at its old addresses too, until they
     /// are [abandoned](Self::abandon).
-    pub fn place(&mut self, placements: &[Placement], class: SizeClass) -> Outcome {
+    pub fn place(&mut self, placements: &[Placement], tenant: Tenant) -> Outcome {
+        let Tenant { pool, class, .. } = tenant;
         // The addresses may be ones whose unmapping is still in the backlog.
         self.flush()?;
         let mut rollback = Vec::new();
-        match self.timed(|this, driver| this.map_all(driver, placements, class, &mut rollback)) {
+        match self.timed(|this, driver| this.map_all(driver, placements, tenant, &mut rollback)) {
             Ok(chunks) => {
                 // Removals come first, so that the history never counts a chunk twice.
                 placements.iter().filter_map(|it| it.from).for_each(|old| self.vacate(old, class));
                 for (&Placement { span, .. }, chunk) in placements.iter().zip(chunks) {
-                    self.insert_unit(Unit { span, memory: Memory::Chunk(chunk), class });
+                    self.insert_unit(Unit { span, memory: Memory::Chunk(chunk), tenant });
                 }
-                self.announce_mapped(placements.iter().map(|placement| placement.span));
+                self.announce_mapped(placements.iter().map(|it| Mapping { span: it.span, pool }));
                 Ok(())
             }
             Err(error) => {
-                rollback.into_iter().rev().for_each(|undo| self.backlog.push(undo));
-                // The first error is the one to report. What fails here stays in the backlog.
-                let _ = self.flush();
+                self.roll_back(rollback);
                 Err(error)
             }
         }
@@ -72,17 +71,23 @@ impl Backing {
 
     /// Gives up the old addresses of moved chunks, in `span`.
     pub fn abandon(&mut self, span: Span) {
-        while let Some((&start, &end)) = self.vacated.range(span.start..span.end).next() {
+        while let Some((&start, &old)) = self.vacated.range(span.start..span.end).next() {
             self.vacated.remove(&start);
-            self.observers.note_going(Span { start, end });
-            self.backlog.push(Undo::Unmap(Span { start, end }));
+            self.observers.note_going(old);
+            self.backlog.push(Undo::Unmap(old.span));
         }
+    }
+
+    /// The first error is the one to report, so what fails here just stays in the backlog.
+    pub(super) fn roll_back(&mut self, rollback: Vec<Undo>) {
+        rollback.into_iter().rev().for_each(|undo| self.backlog.push(undo));
+        let _ = self.flush();
     }
 
     fn vacate(&mut self, old: Span, new_class: SizeClass) {
         if let Some(unit) = self.remove_unit(old.start) {
-            self.vacated.insert(old.start, old.end);
-            self.stats.reserved_bytes.transfer(unit.class, new_class, old.len());
+            self.vacated.insert(old.start, unit.mapping());
+            self.stats.reserved_bytes.transfer(unit.tenant.class, new_class, old.len());
             self.stats.chunks.moved += 1;
         }
     }
@@ -92,7 +97,7 @@ impl Backing {
         &mut self,
         driver: &dyn Driver,
         placements: &[Placement],
-        class: SizeClass,
+        Tenant { class, flags, .. }: Tenant,
         rollback: &mut Vec<Undo>,
     ) -> Outcome<Vec<RawChunk>> {
         let mut chunks = Vec::with_capacity(placements.len());
@@ -100,7 +105,7 @@ impl Backing {
             chunks.push(match from {
                 Some(old) => self.chunk_at(old.start)?,
                 None => {
-                    let chunk = driver.create_chunk(self.device.ordinal, span.len())?;
+                    let chunk = driver.create_chunk(self.device.ordinal, span.len(), flags)?;
                     self.stats.reserved_bytes.add(class, span.len());
                     self.stats.chunks.created += 1;
                     rollback.push(Undo::Release(chunk, span.len(), class));
@@ -109,15 +114,25 @@ impl Backing {
             });
         }
         for (&Placement { span, .. }, &chunk) in placements.iter().zip(&chunks) {
-            driver.map(span, chunk)?;
-            self.stats.chunks.mapped += 1;
-            rollback.push(Undo::Unmap(span));
-            self.set_access(driver, span)?;
+            self.map(driver, span, chunk, rollback)?;
         }
         Ok(chunks)
     }
 
-    fn chunk_at(&self, start: Address) -> Outcome<RawChunk> {
+    pub(super) fn map(
+        &mut self,
+        driver: &dyn Driver,
+        span: Span,
+        chunk: RawChunk,
+        rollback: &mut Vec<Undo>,
+    ) -> Outcome {
+        driver.map(span, chunk)?;
+        self.stats.chunks.mapped += 1;
+        rollback.push(Undo::Unmap(span));
+        self.set_access(driver, span)
+    }
+
+    pub(super) fn chunk_at(&self, start: Address) -> Outcome<RawChunk> {
         match self.units.get(&start) {
             Some(&Unit { memory: Memory::Chunk(chunk), .. }) => Ok(chunk),
             _ => Err(DriverError { call: "cuMemMap", code: code::INVALID_HANDLE }),

@@ -6,10 +6,12 @@
 
 mod backlog;
 mod chunks;
+mod host_store;
 mod observers;
 mod peers;
 mod segments;
 mod select;
+mod sharing;
 mod units;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,11 +20,14 @@ use std::time::Instant;
 
 use self::backlog::{Backlog, Undo};
 pub(crate) use self::chunks::Placement;
+pub(crate) use self::host_store::HostStore;
 use self::observers::Observers;
 pub(crate) use self::observers::{Caller, Mailbox};
-use self::units::{Memory, Unit};
+pub(crate) use self::units::Tenant;
+use self::units::{Mapping, Memory, Unit};
 use crate::backend::{Backend, FallbackReason};
-use crate::driver::{Device, Driver, Outcome};
+use crate::driver::{CopyStream, Device, Driver, Outcome};
+use crate::error::{Error, Result};
 use crate::snapshot::History;
 use crate::stats::Stats;
 use crate::units::{Address, Span};
@@ -53,6 +58,16 @@ impl Kind {
             Self::Fallback { granule, .. } => granule,
         }
     }
+
+    /// Gives the granule. `feature` is what the fallback can't do.
+    pub fn require_vmm(self, feature: &str) -> Result<usize> {
+        match self {
+            Self::Vmm { granule } => Ok(granule),
+            Self::Fallback { reason, .. } => Err(Error::Unsupported(format!(
+                "{feature} needs virtual memory management, and the allocator is on its fallback: {reason}"
+            ))),
+        }
+    }
 }
 
 pub(crate) struct Backing {
@@ -67,15 +82,17 @@ pub(crate) struct Backing {
     peers: Vec<Arc<Device>>,
     /// By the start of their addresses.
     units: BTreeMap<Address, Unit>,
-    /// The start and end of the mappings that moved chunks have left behind.
-    vacated: BTreeMap<Address, Address>,
+    /// The mappings that moved chunks have left behind, by their start.
+    vacated: BTreeMap<Address, Mapping>,
+    /// Other processes' chunks, by the start of the reservation that they fill.
+    imports: BTreeMap<Address, Vec<Span>>,
     reservations: BTreeSet<Span>,
     backlog: Backlog,
 }
 
 impl Backing {
     fn new(device: Arc<Device>, kind: Kind) -> Self {
-        let (stats, history, observers, peers, units, vacated, reservations, backlog) =
+        let (stats, history, observers, peers, units, vacated, imports, reservations, backlog) =
             Default::default();
         Self {
             device,
@@ -86,6 +103,7 @@ impl Backing {
             peers,
             units,
             vacated,
+            imports,
             reservations,
             backlog,
         }
@@ -94,7 +112,9 @@ impl Backing {
     /// Gives up a unit. Its earlier addresses must have been [abandoned](Self::abandon) already,
     /// or the driver would keep the memory.
     pub fn release(&mut self, span: Span) {
-        let Some(unit @ Unit { memory, class, .. }) = self.remove_unit(span.start) else {
+        let Some(unit @ Unit { memory, tenant: Tenant { class, .. }, .. }) =
+            self.remove_unit(span.start)
+        else {
             return debug_assert!(false, "{span:?} is not a unit");
         };
         self.observers.note_going(unit.mapping());
@@ -105,6 +125,11 @@ impl Backing {
             }
             Memory::Segment(segment) => self.backlog.push(Undo::FreeSegment(segment, class)),
         }
+    }
+
+    /// Nothing more is given up, or added, until these copies are known to have run.
+    pub fn hold_for(&mut self, copies: Arc<CopyStream>) {
+        self.backlog.push(Undo::Wait(copies));
     }
 
     /// Makes the calls that give things up.
@@ -121,6 +146,7 @@ impl Backing {
         self.mappings().into_iter().for_each(|mapping| self.observers.note_going(mapping));
         self.units.clear();
         self.vacated.clear();
+        self.imports.clear();
         self.reservations.clear();
         self.backlog = Backlog::default();
     }
@@ -135,11 +161,10 @@ impl Backing {
     /// The addresses that are in use, for recounting.
     #[cfg(feature = "sim")]
     pub fn census(&self) -> Census {
-        let span = |(&start, &end): (&Address, &Address)| Span { start, end };
-        let unit_bytes = self.units.values().map(|unit| unit.mapping().len());
+        let unit_bytes = self.units.values().map(|unit| unit.mapping().span.len());
         Census {
             units: self.units.values().map(|unit| unit.span).collect(),
-            vacated: self.vacated.iter().map(span).collect(),
+            vacated: self.vacated.values().map(|old| old.span).collect(),
             reservations: self.reservations.iter().copied().collect(),
             physical: unit_bytes.sum::<usize>() + self.backlog.physical_bytes(),
         }
@@ -160,6 +185,9 @@ impl Drop for Backing {
         self.abandon(Span::EVERYTHING);
         for unit in self.units_in(Span::EVERYTHING).collect::<Vec<_>>() {
             self.release(unit);
+        }
+        while let Some((&start, _)) = self.imports.first_key_value() {
+            self.end_import(start);
         }
         while let Some(&reservation) = self.reservations.first() {
             self.unreserve(reservation);

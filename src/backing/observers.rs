@@ -5,9 +5,8 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
-use super::Backing;
+use super::{Backing, Mapping};
 use crate::observer::{MappedRange, Observer, ObserverResult};
-use crate::units::Span;
 
 type News = fn(&mut (dyn Observer + 'static), &MappedRange) -> ObserverResult;
 
@@ -35,6 +34,8 @@ impl<T> Clone for Mailbox<T> {
 
 struct Listener {
     observer: Box<dyn Observer>,
+    /// The only private pool that it hears of.
+    pool: Option<u32>,
     /// Its first failure that nobody has read. The mailbox also stands for the listener.
     failure: Mailbox<String>,
 }
@@ -50,12 +51,12 @@ pub(crate) struct Caller {
 pub(crate) struct Observers {
     listeners: Vec<Listener>,
     /// Mappings in the backlog that the listeners still believe in.
-    going: Vec<Span>,
+    going: Vec<Mapping>,
     pub caller: Mailbox<Caller>,
 }
 
 impl Observers {
-    pub(super) fn note_going(&mut self, mapping: Span) {
+    pub(super) fn note_going(&mut self, mapping: Mapping) {
         if !self.listeners.is_empty() {
             self.going.push(mapping);
         }
@@ -64,10 +65,14 @@ impl Observers {
 
 impl Backing {
     /// The observer first hears of all that is mapped. Its failures go to the result.
-    pub fn add_observer(&mut self, observer: Box<dyn Observer>) -> Mailbox<String> {
+    pub fn add_observer(
+        &mut self,
+        observer: Box<dyn Observer>,
+        pool: Option<u32>,
+    ) -> Mailbox<String> {
         self.announce_going();
         let failure = Mailbox::default();
-        let mut newcomer = [Listener { observer, failure: failure.clone() }];
+        let mut newcomer = [Listener { observer, pool, failure: failure.clone() }];
         self.tell(&mut newcomer, self.mappings(), Observer::mapped);
         self.observers.listeners.extend(newcomer);
         failure
@@ -83,10 +88,19 @@ impl Backing {
         leaver.into_iter().next().map(|listener| listener.observer)
     }
 
-    pub(super) fn announce_mapped(&mut self, mappings: impl Iterator<Item = Span>) {
+    pub(super) fn announce_mapped(&mut self, mappings: impl Iterator<Item = Mapping>) {
         if !self.observers.listeners.is_empty() {
             self.tell_all(mappings.collect(), Observer::mapped);
         }
+    }
+
+    /// For mappings that are new only to the observers of their pool.
+    pub(super) fn announce_arrived(&mut self, mappings: Vec<Mapping>) {
+        let mut listeners = std::mem::take(&mut self.observers.listeners);
+        for listener in listeners.iter_mut().filter(|listener| listener.pool.is_some()) {
+            self.tell(std::slice::from_mut(listener), mappings.clone(), Observer::mapped);
+        }
+        self.observers.listeners = listeners;
     }
 
     pub(super) fn announce_going(&mut self) {
@@ -96,20 +110,24 @@ impl Backing {
         }
     }
 
-    fn tell_all(&mut self, mappings: Vec<Span>, news: News) {
+    fn tell_all(&mut self, mappings: Vec<Mapping>, news: News) {
         let mut listeners = std::mem::take(&mut self.observers.listeners);
         self.tell(&mut listeners, mappings, news);
         self.observers.listeners = listeners;
     }
 
-    fn tell(&self, listeners: &mut [Listener], mut mappings: Vec<Span>, news: News) {
+    fn tell(&self, listeners: &mut [Listener], mut mappings: Vec<Mapping>, news: News) {
         mappings.sort_unstable();
         let granule = self.kind.granule();
-        let runs = mappings.chunk_by(|low, high| low.end == high.start && self.can_join(low.end));
+        let runs = mappings.chunk_by(|low, high| {
+            low.pool == high.pool && low.span.end == high.span.start && self.can_join(low.span.end)
+        });
         self.device.lend_context(|| {
-            for range in runs.map(|run| MappedRange { chunks: run.to_vec(), granule }) {
+            for run in runs {
+                let range = MappedRange { chunks: run.iter().map(|it| it.span).collect(), granule };
                 listeners
                     .iter_mut()
+                    .filter(|listener| listener.pool.is_none_or(|pool| pool == run[0].pool))
                     .for_each(|listener| listener.hear(&range, news, &self.observers.caller));
             }
         });

@@ -17,7 +17,9 @@ impl Backing {
         }
         match self.kind {
             Kind::Vmm { .. } => self.timed(|this, driver| {
-                this.units.values().try_for_each(|unit| driver.set_access(unit.span, ordinal))
+                let own = this.units.values().map(|unit| &unit.span);
+                let mut all = own.chain(this.imports.values().flatten());
+                all.try_for_each(|&span| driver.set_access(span, ordinal))
             }),
             Kind::Fallback { .. } => peer.reach_segments_of(&self.device),
         }?;

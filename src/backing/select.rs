@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Backing, Kind, Placement};
+use super::{Backing, Kind, Placement, Tenant};
 use crate::backend::{Backend, FallbackReason};
-use crate::driver::{Attribute, Device, Driver, Granularity, Outcome};
+use crate::driver::{Attribute, ChunkFlags, Device, Driver, Granularity, Outcome};
 use crate::error::{DriverError, Error, Result, code};
 use crate::settings::Settings;
 use crate::stats::SizeClass;
@@ -83,7 +83,8 @@ fn granule(driver: &dyn Driver, ordinal: usize) -> Outcome<usize> {
 fn try_every_call(device: &Arc<Device>, granule: usize) -> Outcome {
     let mut trial = Backing::new(device.clone(), Kind::Vmm { granule });
     let outcome = trial.reserve(granule, granule, granule).and_then(|span| {
-        trial.place(&[Placement { span, from: None }], SizeClass::Small)?;
+        let tenant = Tenant { pool: 0, class: SizeClass::Small, flags: ChunkFlags::default() };
+        trial.place(&[Placement { span, from: None }], tenant)?;
         trial.release(span);
         trial.unreserve(span);
         trial.flush()

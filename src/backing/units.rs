@@ -2,7 +2,7 @@
 //! history.
 
 use super::{Backing, Kind};
-use crate::driver::RawChunk;
+use crate::driver::{ChunkFlags, RawChunk};
 use crate::snapshot::Action;
 use crate::stats::SizeClass;
 use crate::units::{Address, Span};
@@ -13,7 +13,23 @@ pub(super) struct Unit {
     /// What blocks can use.
     pub span: Span,
     pub memory: Memory,
+    pub tenant: Tenant,
+}
+
+/// Whose a unit is.
+#[derive(Clone, Copy)]
+pub(crate) struct Tenant {
+    /// The number of a private pool, or 0.
+    pub pool: u32,
     pub class: SizeClass,
+    pub flags: ChunkFlags,
+}
+
+/// Addresses as the driver has them, and the number of their pool.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Mapping {
+    pub span: Span,
+    pub pool: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -24,12 +40,12 @@ pub(super) enum Memory {
 }
 
 impl Unit {
-    /// Its addresses, as the driver has them.
-    pub fn mapping(self) -> Span {
-        match self.memory {
+    pub fn mapping(self) -> Mapping {
+        let span = match self.memory {
             Memory::Chunk(_) => self.span,
             Memory::Segment(whole) => whole,
-        }
+        };
+        Mapping { span, pool: self.tenant.pool }
     }
 }
 
@@ -40,22 +56,46 @@ impl Backing {
         units.filter(move |unit| unit.end <= span.end)
     }
 
+    /// The units that overlap `span`, which has memory throughout, lowest first.
+    pub fn units_under(&self, span: Span) -> impl Iterator<Item = Span> {
+        let first = self.units.range(..=span.start).next_back();
+        let start = first.map_or(span.start, |(&start, _)| start);
+        self.units.range(start..span.end).map(|(_, unit)| unit.span)
+    }
+
+    pub fn flags_of(&self, unit: Span) -> Option<ChunkFlags> {
+        self.units.get(&unit.start).map(|unit| unit.tenant.flags)
+    }
+
+    /// Gives all that is mapped in `span` to another pool. The old one has no observer.
+    pub fn hand_over(&mut self, span: Span, pool: u32) {
+        self.announce_going();
+        let units = self.units.range_mut(span.start..span.end).map(|(_, unit)| unit);
+        let mut arrivals = Vec::new();
+        for unit in units.filter(|unit| unit.tenant.pool != pool) {
+            unit.tenant.pool = pool;
+            arrivals.push(unit.mapping());
+        }
+        self.vacated.range_mut(span.start..span.end).for_each(|(_, old)| old.pool = pool);
+        self.announce_arrived(arrivals);
+    }
+
     /// Every mapping that has not been given up, in no order.
-    pub(super) fn mappings(&self) -> Vec<Span> {
-        let vacated = self.vacated.iter().map(|(&start, &end)| Span { start, end });
+    pub(super) fn mappings(&self) -> Vec<Mapping> {
+        let vacated = self.vacated.values().copied();
         self.units.values().map(|unit| unit.mapping()).chain(vacated).collect()
     }
 
     pub(super) fn insert_unit(&mut self, unit: Unit) {
         let neighbours = self.note(Action::Map, unit.span);
-        self.stats.segment.change(unit.class, 1 - neighbours);
+        self.stats.segment.change(unit.tenant.class, 1 - neighbours);
         self.units.insert(unit.span.start, unit);
     }
 
     pub(super) fn remove_unit(&mut self, start: Address) -> Option<Unit> {
         let unit = self.units.remove(&start)?;
         let neighbours = self.note(Action::Unmap, unit.span);
-        self.stats.segment.change(unit.class, neighbours - 1);
+        self.stats.segment.change(unit.tenant.class, neighbours - 1);
         Some(unit)
     }
 

@@ -108,6 +108,18 @@ impl Device {
         self.driver.has(self.ordinal, Attribute::Integrated)
     }
 
+    /// A driver that is older than the attribute doesn't have the feature.
+    pub fn has(&self, attribute: Attribute) -> Outcome<bool> {
+        match self.driver.has(self.ordinal, attribute) {
+            Err(error) if error.code == code::INVALID_VALUE => Ok(false),
+            other => other,
+        }
+    }
+
+    pub fn uuid(&self) -> Outcome<u128> {
+        self.driver.device_uuid(self.ordinal)
+    }
+
     pub fn compute_major(&self) -> Outcome<u32> {
         self.driver.compute_major(self.ordinal)
     }

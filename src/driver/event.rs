@@ -95,7 +95,7 @@ impl Drop for Event {
 }
 
 /// The legacy stream is never captured, but is out of use while a blocking stream is.
-fn is_taken_by_capture(driver: &dyn Driver, stream: RawStream) -> Outcome<bool> {
+pub(crate) fn is_taken_by_capture(driver: &dyn Driver, stream: RawStream) -> Outcome<bool> {
     match driver.is_capturing(stream) {
         Err(error) if error.code == code::CAPTURE_IMPLICIT => Ok(true),
         answer => unless_absent(answer),

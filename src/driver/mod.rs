@@ -1,5 +1,6 @@
 //! The driver: one narrow trait, its two implementations, and a device opened on either.
 
+mod copies;
 pub(crate) mod cuda;
 mod device;
 mod event;
@@ -7,9 +8,17 @@ mod graph;
 #[cfg(feature = "sim")]
 pub mod sim;
 
+pub(crate) use copies::{CopyStream, HostMemory};
 pub(crate) use device::{Device, with_second_try};
-pub(crate) use event::Event;
+pub(crate) use event::{Event, is_taken_by_capture};
 pub(crate) use graph::Executable;
+
+#[cfg(not(windows))]
+pub(crate) use std::os::fd::{BorrowedFd as BorrowedDescriptor, OwnedFd as Descriptor};
+#[cfg(windows)]
+pub(crate) use std::os::windows::io::{
+    BorrowedHandle as BorrowedDescriptor, OwnedHandle as Descriptor,
+};
 
 use crate::error::DriverError;
 use crate::units::{Address, Span};
@@ -23,6 +32,10 @@ pub(crate) struct RawContext(pub usize);
 /// A `CUmemGenericAllocationHandle`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct RawChunk(pub u64);
+
+/// The address of pinned host memory. Only the driver reads and writes there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RawHost(pub usize);
 
 /// A `CUevent`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,6 +84,23 @@ pub(crate) enum Granularity {
 pub(crate) enum Attribute {
     Vmm,
     Integrated,
+    Descriptors,
+    Fabric,
+    Rdma,
+}
+
+/// What a chunk can do beyond the usual. That is settled when it is created.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct ChunkFlags {
+    pub descriptors: bool,
+    pub fabric: bool,
+    pub rdma: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    ToHost,
+    ToDevice,
 }
 
 /// One method for each CUDA call that the crate makes, with no logic of its own.
@@ -85,6 +115,8 @@ pub(crate) trait Driver: Send + Sync {
     fn device_count(&self) -> Outcome<usize>;
     #[cfg(feature = "cli")]
     fn device_name(&self, device: usize) -> Outcome<String>;
+    /// The same in every process, unlike the ordinal.
+    fn device_uuid(&self, device: usize) -> Outcome<u128>;
     fn has(&self, device: usize, attribute: Attribute) -> Outcome<bool>;
     /// The 9 of compute capability 9.0.
     fn compute_major(&self, device: usize) -> Outcome<u32>;
@@ -107,7 +139,10 @@ pub(crate) trait Driver: Send + Sync {
     fn granularity(&self, device: usize, kind: Granularity) -> Outcome<usize>;
     fn reserve(&self, len: usize, align: usize) -> Outcome<Address>;
     fn free_reservation(&self, span: Span) -> Outcome;
-    fn create_chunk(&self, device: usize, len: usize) -> Outcome<RawChunk>;
+    fn create_chunk(&self, device: usize, len: usize, flags: ChunkFlags) -> Outcome<RawChunk>;
+    fn export_chunk(&self, chunk: RawChunk) -> Outcome<Descriptor>;
+    /// Any descriptor may be passed: the driver refuses one that is no chunk's.
+    fn import_chunk(&self, descriptor: BorrowedDescriptor<'_>) -> Outcome<RawChunk>;
     fn release_chunk(&self, chunk: RawChunk) -> Outcome;
     fn map(&self, span: Span, chunk: RawChunk) -> Outcome;
     fn set_access(&self, span: Span, device: usize) -> Outcome;
@@ -116,10 +151,14 @@ pub(crate) trait Driver: Send + Sync {
     fn allocate_segment(&self, len: usize) -> Outcome<Address>;
     fn free_segment(&self, base: Address) -> Outcome;
 
-    #[cfg(feature = "cli")]
+    fn allocate_host(&self, len: usize) -> Outcome<RawHost>;
+    fn free_host(&self, base: RawHost) -> Outcome;
+    /// Queues a copy. The host's bytes must lie in one allocation, which outlasts the copy.
+    fn copy(&self, way: Direction, span: Span, host: RawHost, stream: RawStream) -> Outcome;
+
     fn create_stream(&self) -> Outcome<RawStream>;
-    #[cfg(feature = "cli")]
     fn destroy_stream(&self, stream: RawStream) -> Outcome;
+    fn wait_for_stream(&self, stream: RawStream) -> Outcome;
     fn stream_context(&self, stream: RawStream) -> Outcome<RawContext>;
     fn make_stream_wait(&self, stream: RawStream, event: RawEvent) -> Outcome;
 

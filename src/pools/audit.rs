@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::Pools;
-use super::blocks::{Label, State};
+use super::blocks::{Label, Pool, PoolId, State};
 use super::fences::Cargo;
+use super::private::Private;
 use crate::backing::Kind;
 use crate::size_index::{Entry, SizeIndex};
 use crate::units::{BLOCK_ALIGN, Span};
@@ -56,8 +57,7 @@ impl Pools {
             |it: &SizeIndex| it.bytes() == it.at_least(0).map(|it| it.len).sum::<usize>();
         ensure!(self.blocks.indexes().all(is_summed), "an index has lost count of its bytes");
 
-        let live = self.spans(|state| matches!(state, State::Live(_) | State::Tied(_)));
-        let allocated: usize = live.iter().map(|span| span.len()).sum();
+        let allocated = self.bytes(|it| is_live(it) && !self.private.is_asleep(it.pool));
         ensure!(allocated == self.live_bytes(), "allocated bytes are off");
         Ok(())
     }
@@ -66,7 +66,11 @@ impl Pools {
         let census = self.backing.census();
         ensure!(census.physical == self.physical(), "physical bytes are off");
         let backed = self.spans(|state| !matches!(state, State::Hole | State::Vacated));
-        ensure!(joined(&backed) == joined(&census.units), "blocks and memory don't coincide");
+        let naps = self.private.numbers().filter_map(|number| self.private[number].nap.as_ref());
+        let mut chunks =
+            Vec::from_iter(naps.flat_map(|nap| &nap.absent).chain(&census.units).copied());
+        chunks.sort_unstable();
+        ensure!(joined(&backed) == joined(&chunks), "blocks and memory don't coincide");
         let vacated = self.spans(|state| state == State::Vacated);
         ensure!(joined(&vacated) == joined(&census.vacated), "vacated addresses don't coincide");
 
@@ -108,7 +112,7 @@ impl Pools {
             epochs.extend((is_kept && account.has_freed).then_some(account.epoch));
             let stranded = map.ids().find(|&id| match map.value(id) {
                 Label { pool, state: State::Cached(owner, epoch), .. } if owner == stream => {
-                    !if pool.is_private() {
+                    !if pool.is_captured() {
                         self.graphs.is_capturing_into(pool.id(), stream)
                     } else {
                         epochs.contains(&epoch)
@@ -118,8 +122,9 @@ impl Pools {
             });
             ensure!(stranded.is_none(), "nothing will ever free {stranded:?}");
 
-            let live = self.spans(|it| it == State::Live(stream) || it == State::Tied(stream));
-            let live_bytes: usize = live.iter().map(|span| span.len()).sum();
+            let is_its = |state| state == State::Live(stream) || state == State::Tied(stream);
+            let live = self.spans(is_its);
+            let live_bytes = self.bytes(|it| is_its(it.state) && !self.private.is_asleep(it.pool));
             ensure!(live_bytes == account.appetite.live, "{stream:?} has lost count of its bytes");
             let workspaces = self.workspaces.of(|_, owner| owner == stream).len();
             ensure!(live.len() <= users + workspaces, "{stream:?} has lost count of its blocks");
@@ -142,6 +147,7 @@ impl Pools {
         });
         let mut holds = HashMap::<_, usize>::new();
         fenced.chain(self.graphs.held_blocks()).for_each(|id| *holds.entry(id).or_default() += 1);
+        self.sharing.exports.iter().for_each(|(id, count)| *holds.entry(id).or_default() += count);
         for id in map.ids() {
             let held = holds.get(&id).copied().unwrap_or(0);
             let is_right = match (map.value(id).state, self.ties.get(&id)) {
@@ -158,21 +164,52 @@ impl Pools {
     }
 
     fn audit_private_pools(&self) -> Finding {
-        let map = self.blocks.map();
-        let private = || map.ids().filter(|&id| map.value(id).pool.is_private());
-        let bytes = |chosen: fn(State) -> bool| -> usize {
-            private().filter(|&id| chosen(map.value(id).state)).map(|id| map.span(id).len()).sum()
+        let (map, private, stats) = (self.blocks.map(), &self.private, &self.backing.stats);
+        let held_in = |is_chosen: &dyn Fn(Pool) -> bool| -> usize {
+            let chains = self.blocks.chains().filter(|it| is_chosen(map.value(it.lowest).pool));
+            chains.flat_map(|it| self.backing.units_in(it.span)).map(Span::len).sum()
         };
-        let held = bytes(|state| state != State::Hole);
-        ensure!(
-            held == self.backing.stats.graph_pool_bytes.current,
-            "the bytes of private pools are off"
-        );
-        ensure!(held - bytes(State::is_taken) == self.free_in_graphs(), "their free bytes are off");
-        ensure!(bytes(|state| state == State::Vacated) == 0, "a graph's chunk was moved");
-        let is_owned = |id| self.graphs.has_pool(map.value(id).pool.id());
-        ensure!(private().all(is_owned), "a chain has no pool");
+        let is_sleeping = |it: Label| it.state.is_taken() && private.is_asleep(it.pool);
+        let kept = held_in(&|pool| private.is_kept(pool));
+        let active =
+            self.bytes(|it| it.state.is_taken() && !is_sleeping(it) && private.is_kept(it.pool));
+        ensure!(kept == stats.kept_bytes.current, "the bytes that are kept are off");
+        ensure!(kept - active == self.free_but_kept(), "their free bytes are off");
+        ensure!(self.bytes(is_sleeping) == stats.sleeping_bytes.current, "sleeping bytes are off");
+        let moved = self.bytes(|it| it.state == State::Vacated && private.is_kept(it.pool));
+        ensure!(moved == 0, "a chunk that is kept was moved");
+        for Label { pool, .. } in self.blocks.chains().map(|chain| map.value(chain.lowest)) {
+            let has_graphs = || self.graphs.count_in(pool.id()) > 0;
+            let is_owned =
+                if pool.is_captured() { has_graphs() } else { private.ordered.contains(&pool) };
+            ensure!(is_owned, "a chain has no pool");
+        }
+
+        for number in private.numbers() {
+            let Private { terms, graphs, stats, .. } = &private[number];
+            let is_its = |pool: Pool| pool.id().number() == number;
+            let recounted = [
+                held_in(&is_its),
+                self.bytes(|it| is_its(it.pool) && is_live(it) && !is_sleeping(it)),
+                self.bytes(|it| is_its(it.pool) && is_sleeping(it)),
+            ];
+            let counted = [stats.reserved_bytes, stats.allocated_bytes, stats.sleeping_bytes];
+            ensure!(counted.map(|it| it.current) == recounted, "the bytes of {number:?} are off");
+            ensure!(
+                recounted[0] <= terms.limit.unwrap_or(usize::MAX),
+                "{number:?} is past its limit"
+            );
+            let leases = self.graphs.count_in(PoolId::captured(number));
+            ensure!(*graphs == leases, "{number:?} has lost count of its graphs");
+        }
+        let sleepers = private.numbers().filter(|&number| self.is_asleep(number));
+        ensure!(sleepers.count() == private.sleepers, "the count of sleeping pools is off");
         Ok(())
+    }
+
+    fn bytes(&self, chosen: impl Fn(Label) -> bool) -> usize {
+        let map = self.blocks.map();
+        map.ids().filter(|&id| chosen(map.value(id))).map(|id| map.span(id).len()).sum()
     }
 
     /// The intervals in a chosen state, lowest first.
@@ -183,6 +220,10 @@ impl Pools {
         spans.sort_unstable();
         spans
     }
+}
+
+fn is_live(label: Label) -> bool {
+    matches!(label.state, State::Live(_) | State::Tied(_))
 }
 
 /// Sorted spans, with those that touch made one.

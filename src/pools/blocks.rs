@@ -15,12 +15,31 @@ use crate::units::{MIB, Span};
 /// The largest request that the small pool serves.
 pub(super) const SMALL_REQUEST: usize = MIB;
 
-/// Whose blocks they are: everyone's, or those of the graphs that share a private pool.
+/// Whose blocks they are: everyone's, or those of one of the two parts of a private pool. What its
+/// graphs have allocated from is apart from the rest, because each launch writes there again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct PoolId(pub(super) u32);
+pub(super) struct PoolId(u32);
+
+/// Names a private pool while it exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PoolNumber(pub u32);
 
 impl PoolId {
     pub const GENERAL: Self = Self(0);
+
+    pub fn ordinary(PoolNumber(number): PoolNumber) -> Self {
+        Self(2 * number)
+    }
+
+    pub fn captured(PoolNumber(number): PoolNumber) -> Self {
+        Self(2 * number + 1)
+    }
+
+    /// It is 0 for the general pools.
+    #[inline]
+    pub fn number(self) -> PoolNumber {
+        PoolNumber(self.0 / 2)
+    }
 
     #[inline]
     pub(super) fn small(self) -> Pool {
@@ -47,7 +66,6 @@ impl PoolId {
 pub(super) struct Pool(u32);
 
 impl Pool {
-    pub const GENERAL: [Self; 2] = [Self(0), Self::LARGE];
     pub const LARGE: Self = Self(1);
 
     #[inline]
@@ -61,13 +79,18 @@ impl Pool {
     }
 
     #[inline]
+    pub fn is_captured(self) -> bool {
+        self.id().0 % 2 == 1
+    }
+
+    #[inline]
     pub fn class(self) -> SizeClass {
         if self == self.id().small() { SizeClass::Small } else { SizeClass::Large }
     }
 
-    /// The general pool of the same class.
-    pub fn general(self) -> Self {
-        Self(self.0 % 2)
+    /// The pool of the same class in another pair.
+    pub fn counterpart(self, id: PoolId) -> Self {
+        Self(2 * id.0 + self.0 % 2)
     }
 }
 
@@ -85,7 +108,7 @@ pub(super) enum State {
     /// Freed, and out of use until all its ties have ended.
     Pending,
     /// Freed on this stream, whose queued work may still use it. Only that stream may reuse it.
-    /// In a private pool that is the work of the open capture.
+    /// In the memory of graphs that is the work of the open capture.
     Cached(StreamId, Epoch),
     /// Free, and no work uses it.
     Idle,
@@ -244,6 +267,12 @@ impl Blocks {
         self.chains.iter()
     }
 
+    /// The lowest interval of each chain in a chosen pool.
+    pub fn chains_in(&self, is_chosen: impl Fn(PoolId) -> bool) -> Vec<IntervalId> {
+        let all = self.chains().map(|chain| chain.lowest);
+        all.filter(|&lowest| is_chosen(self.map.value(lowest).pool.id())).collect()
+    }
+
     pub fn chain_of(&self, id: IntervalId) -> &Chain {
         &self.chains[self.map.value(id).chain]
     }
@@ -253,12 +282,19 @@ impl Blocks {
         self.chains[self.map.value(near).chain].add_unit(unit);
     }
 
-    /// Counts a block that becomes active or stops being so.
+    /// Counts a block that becomes active or stops being so. `is_uncounted` is for the addresses
+    /// below and above it, which then pass for free.
     #[inline(always)]
-    pub fn count_pins(&mut self, id: IntervalId, is_active: bool) -> Pinned {
+    pub fn count_pins(
+        &mut self,
+        id: IntervalId,
+        is_active: bool,
+        is_uncounted: [bool; 2],
+    ) -> Pinned {
         let map = &self.map;
         let is_free = |id: Option<IntervalId>| id.is_some_and(|id| !map.value(id).state.is_taken());
-        let is_free_beside = [is_free(map.below(id)), is_free(map.above(id))];
+        let is_free_beside =
+            [is_uncounted[0] || is_free(map.below(id)), is_uncounted[1] || is_free(map.above(id))];
         self.chains[map.value(id).chain].count(map.span(id), is_active, is_free_beside)
     }
 

@@ -1,8 +1,9 @@
 //! Finding the chunks that a request may take from elsewhere.
 
 use super::Pools;
-use super::blocks::{Pool, State};
+use super::blocks::{Pool, PoolId, State};
 use super::site::Site;
+use crate::driver::ChunkFlags;
 use crate::interval_map::IntervalId;
 use crate::streams::StreamId;
 use crate::units::Span;
@@ -12,8 +13,20 @@ use crate::units::Span;
 pub(super) struct Donor {
     pub near: IntervalId,
     pub span: Span,
+    pub pool: Pool,
+    pub sort: Sort,
+}
+
+/// All that a plan needs to know of a donor.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Sort {
+    pub len: usize,
     /// Whether the requesting stream's queued work may still use it.
     pub is_busy: bool,
+    /// Whether it is in another private pool than the request's, or only one of them is in one.
+    pub is_foreign: bool,
+    /// A chunk with flags never leaves its pool, and none without them enters such a pool.
+    pub can_move: bool,
 }
 
 /// Free blocks side by side, all of which one stream may use.
@@ -41,20 +54,30 @@ impl Pools {
     pub(super) fn donors(
         &self,
         site: Site,
+        taker: PoolId,
         stream: Option<StreamId>,
         stream_is_idle: bool,
         granule: usize,
     ) -> Vec<Donor> {
         let mut stretches = self.free_stretches(stream, granule);
         stretches.sort_by_key(Stretch::rank);
-        let mut donors = Vec::new();
+        let (mut donors, flags) = (Vec::new(), self.private.flags(taker));
         for Stretch { near, span, is_open } in stretches {
-            let first = donors.len();
+            let (first, pool) = (donors.len(), self.blocks.map().value(near).pool);
+            let is_foreign = pool.id().number() != taker.number();
             let chunks = self.backing.units_in(span);
             donors.extend(chunks.filter(|chunk| chunk.overlap(site.span).is_none()).map(|span| {
                 let mut parts = self.blocks.covering(near, span);
                 let is_cached = |id| self.blocks.map().value(id).state != State::Idle;
-                Donor { near, span, is_busy: !stream_is_idle && parts.any(is_cached) }
+                let is_busy = !stream_is_idle && parts.any(is_cached);
+                let can_move = self.backing.flags_of(span) == Some(flags)
+                    && (!is_foreign || flags == ChunkFlags::default());
+                Donor {
+                    near,
+                    span,
+                    pool,
+                    sort: Sort { len: span.len(), is_busy, is_foreign, can_move },
+                }
             }));
             // From the open end, or else from the top, where best fit comes last.
             if is_open != [true, false] {
@@ -67,7 +90,7 @@ impl Pools {
     /// The stretches that may hold a whole chunk, lowest first.
     fn free_stretches(&self, stream: Option<StreamId>, granule: usize) -> Vec<Stretch> {
         let mut leads = Vec::new();
-        for pool in Pool::GENERAL {
+        for pool in self.private.giving() {
             let idle = self.blocks.idle(pool);
             if let Some(stream) = stream {
                 // Blocks that differ in their fences don't merge, so a chunk may be in many

@@ -10,6 +10,7 @@ use super::graphs::GraphId;
 use crate::driver::Outcome;
 use crate::interval_map::IntervalId;
 use crate::streams::{Fence, StreamId, Streams};
+use crate::units::Address;
 
 /// A stream with this many epochs outstanding gets no more just to pass its cache on. Blocks of
 /// different epochs don't merge, so each fence breaks the cache up a little.
@@ -24,13 +25,15 @@ pub(super) enum Cargo {
     Holds(SmallVec<[IntervalId; 4]>),
     /// A graph that has been dropped.
     Graph(GraphId),
+    /// An import that has been dropped, by its start.
+    Import(Address),
     Nothing,
 }
 
 type Passed = SmallVec<[Cargo; 4]>;
 
 impl Pools {
-    /// The state of a block of the general pools that the stream frees now.
+    /// The state of a block that the stream frees now, outside the memory of graphs.
     #[inline]
     pub(super) fn newly_cached(&mut self, stream: StreamId) -> State {
         self.streams.void_barrier();
@@ -56,6 +59,11 @@ impl Pools {
         self.streams.barrier()
     }
 
+    /// Whether a wait for the whole device would break a capture that we can know of.
+    pub fn sees_a_capture(&self) -> Outcome<bool> {
+        self.streams.sees_a_capture()
+    }
+
     /// Takes in what the streams have finished with. `own` keeps the cache that has no fence yet:
     /// it can use it as it is.
     pub(super) fn collect_all(&mut self, own: Option<StreamId>) -> Outcome {
@@ -67,7 +75,9 @@ impl Pools {
                 self.collect(stream)?;
             }
         }
-        self.pass_loose_fences(usize::MAX)
+        self.pass_loose_fences(usize::MAX)?;
+        self.dissolve_lingering_pools();
+        Ok(())
     }
 
     /// Fences the caches of all streams but `own`, so that a later call can take them in.
@@ -120,6 +130,7 @@ impl Pools {
                 Cargo::Vacated(ids) => self.abandon(&ids),
                 Cargo::Holds(ids) => ids.into_iter().for_each(|id| self.release_hold(id)),
                 Cargo::Graph(graph) => self.forget_graph(graph),
+                Cargo::Import(start) => self.pass_import_fence(start),
                 Cargo::Nothing => {}
             }
         }
@@ -167,7 +178,7 @@ impl Pools {
     }
 
     pub(super) fn cached_bytes(&self, stream: StreamId) -> usize {
-        Pool::GENERAL.iter().map(|&pool| self.blocks.cached(pool, stream).bytes()).sum()
+        self.private.ordered.iter().map(|&pool| self.blocks.cached(pool, stream).bytes()).sum()
     }
 
     /// Turns vacated addresses into holes. No work uses them any more.
@@ -181,7 +192,7 @@ impl Pools {
     }
 
     pub(super) fn has_cache(&self, stream: StreamId) -> bool {
-        Pool::GENERAL.iter().any(|&pool| !self.blocks.cached(pool, stream).is_empty())
+        self.private.ordered.iter().any(|&pool| !self.blocks.cached(pool, stream).is_empty())
     }
 
     pub(super) fn has_unfinished(&self, stream: StreamId) -> bool {
@@ -202,7 +213,9 @@ impl Pools {
 
     /// Makes idle the stream's cached blocks of one epoch, or of all.
     fn make_idle(&mut self, stream: StreamId, epoch: Option<Epoch>) {
-        Pool::GENERAL.into_iter().for_each(|pool| self.make_idle_in(pool, stream, epoch));
+        for index in 0..self.private.ordered.len() {
+            self.make_idle_in(self.private.ordered[index], stream, epoch);
+        }
     }
 
     pub(super) fn make_idle_in(&mut self, pool: Pool, stream: StreamId, epoch: Option<Epoch>) {

@@ -1,12 +1,11 @@
 //! Captures, and what their graphs keep from the rest of the program.
 //!
-//! What is allocated in a capture comes from a private pool, whose chunks neither move nor go. Any
-//! other block that the capture uses is held for the graph. When the last graph of a pool has gone
-//! and its launches have run, the pool's chains join the general pools, live blocks and all.
+//! What is allocated in a capture comes from the part of a private pool whose chunks neither move
+//! nor go. Any other block that the capture uses is held for the graph.
 
 use std::collections::{HashMap, HashSet};
 
-use super::blocks::PoolId;
+use super::blocks::{PoolId, PoolNumber};
 use super::fences::Cargo;
 use super::{Pools, Progress, Request};
 use crate::driver::{CaptureId, Outcome};
@@ -37,11 +36,6 @@ struct Capture {
 
 #[derive(Default)]
 pub(super) struct Graphs {
-    /// The bytes of live and pending blocks in all private pools.
-    pub taken: usize,
-    /// How many graphs each private pool has, from the id after the general pools'. With none, the
-    /// id is free.
-    sharers: Vec<usize>,
     leases: HashMap<GraphId, Lease>,
     captures: Vec<Capture>,
     last_id: u64,
@@ -60,18 +54,6 @@ impl Graphs {
         let is_ours = |&index: &usize| self.captures[index].thread == ThreadKey::current();
         (0..self.captures.len()).filter(is_ours).collect()
     }
-
-    fn sharers_mut(&mut self, pool: PoolId) -> &mut usize {
-        &mut self.sharers[pool.0 as usize - 1]
-    }
-
-    fn unused_pool(&mut self) -> PoolId {
-        let index = self.sharers.iter().position(|&graphs| graphs == 0).unwrap_or_else(|| {
-            self.sharers.push(0);
-            self.sharers.len() - 1
-        });
-        PoolId(index as u32 + 1)
-    }
 }
 
 #[cfg(feature = "sim")]
@@ -84,34 +66,37 @@ impl Graphs {
         self.leases.values().flat_map(|lease| &lease.held)
     }
 
-    pub fn has_pool(&self, pool: PoolId) -> bool {
-        self.leases.values().any(|lease| lease.pool == pool)
+    pub fn count_in(&self, pool: PoolId) -> usize {
+        self.leases.values().filter(|lease| lease.pool == pool).count()
     }
 }
 
 impl Pools {
-    /// Opens a capture that `begin` starts on `origin`, in a new pool or in that of `sibling`.
+    /// Opens a capture that `begin` starts on `origin`.
     /// If it gives no id, the capture is the next that someone else starts there.
     pub fn open_capture<Id: Copy + Into<Option<CaptureId>>>(
         &mut self,
         origin: StreamId,
-        sibling: Option<GraphId>,
+        number: PoolNumber,
         begin: impl FnOnce() -> Outcome<Id>,
     ) -> Result<(GraphId, Id)> {
         if self.graphs.has_member(origin) {
             return Err(Error::Capture("the stream is already in one"));
         }
+        let pool = PoolId::captured(number);
+        if self.graphs.captures.iter().any(|capture| capture.pool == pool) {
+            return Err(Error::Capture("the pool is already in one"));
+        }
+        self.require_awake(number)?;
         // No fence can be recorded on a stream in the capture, so this is the last chance for one.
         self.collect_all(None)?;
         self.streams.ids().for_each(|stream| self.fence_frees(stream));
-        let shared = sibling.and_then(|graph| self.graphs.leases.get(&graph)).map(|it| it.pool);
-        let pool = shared.unwrap_or_else(|| self.graphs.unused_pool());
         let id = begin()?;
 
         let graphs = &mut self.graphs;
         graphs.last_id += 1;
         let (graph, thread) = (GraphId(graphs.last_id), ThreadKey::current());
-        *graphs.sharers_mut(pool) += 1;
+        self.private[number].graphs += 1;
         graphs.leases.insert(graph, Lease { pool, held: HashSet::new() });
         let (members, fresh) = Default::default();
         graphs.captures.push(Capture { graph, id: id.into(), pool, thread, members, fresh });
@@ -173,10 +158,18 @@ impl Pools {
         Ok(of_stream.map_or(of_thread.is_empty(), |own| of_thread.contains(&own)))
     }
 
-    /// Serves a request whose stream is in the capture `id`.
-    pub fn allocate_captured(&mut self, request: Request, id: CaptureId) -> Result<Progress> {
+    /// Serves a request whose stream is in the capture `id`, which must be into any pool `wanted`.
+    pub fn allocate_captured(
+        &mut self,
+        request: Request,
+        id: CaptureId,
+        wanted: Option<PoolNumber>,
+    ) -> Result<Progress> {
         let index = self.join_capture(request.stream, id)?;
         let request = Request { pools: self.graphs.captures[index].pool, ..request };
+        if wanted.is_some_and(|wanted| wanted != request.pools.number()) {
+            return Err(Error::Capture("the stream is being captured into another pool"));
+        }
         let progress = self.allocate_somehow(request)?;
         if let Progress::Done(grant) = progress {
             self.graphs.captures[index].fresh.insert(grant.id);
@@ -239,38 +232,14 @@ impl Pools {
     pub(super) fn forget_graph(&mut self, graph: GraphId) {
         let Some(Lease { pool, held }) = self.graphs.leases.remove(&graph) else { return };
         held.into_iter().for_each(|block| self.release_hold(block));
-        let sharers = self.graphs.sharers_mut(pool);
-        *sharers -= 1;
-        if *sharers == 0 {
-            let is_its = |&lowest: &IntervalId| self.blocks.map().value(lowest).pool.id() == pool;
-            let chains: Vec<_> = self.blocks.chains().map(|it| it.lowest).filter(is_its).collect();
-            chains.into_iter().for_each(|chain| self.make_general(chain));
-            // Each pool brings its own reservations, which must not pile up. What fails stays in
-            // the backlog.
-            self.remove_empty_chains();
-            let _ = self.backing.flush();
-        }
+        self.leave_pool(pool.number());
     }
 
-    pub fn pool_number(&self, graph: GraphId) -> Option<u32> {
-        self.graphs.leases.get(&graph).map(|lease| lease.pool.0)
-    }
-
-    pub(super) fn free_in_graphs(&self) -> usize {
-        self.backing.stats.graph_pool_bytes.current - self.graphs.taken
-    }
-
-    fn make_general(&mut self, lowest: IntervalId) {
-        let (map, chain) = (self.blocks.map(), self.blocks.chain_of(lowest));
-        let mut bytes = 0;
-        for unit in self.backing.units_in(chain.span) {
-            bytes += unit.len();
-            self.books.pinned_in_graphs -= chain.pinned_in(unit);
-        }
-        self.backing.stats.graph_pool_bytes.sub(bytes);
-        let taken = self.blocks.chain(lowest).filter(|&id| map.value(id).state.is_taken());
-        self.graphs.taken -= taken.map(|id| map.span(id).len()).sum::<usize>();
-        self.blocks.transfer_chain(lowest, map.value(lowest).pool.general());
+    /// A launch uses the graph's pool, and the blocks that are held for it.
+    pub fn require_graph_awake(&self, graph: GraphId) -> Result<()> {
+        let Some(Lease { pool, held }) = self.graphs.leases.get(&graph) else { return Ok(()) };
+        self.require_awake(pool.number())?;
+        held.iter().try_for_each(|&block| self.require_block_awake(block))
     }
 
     /// A block of the graph's own pool needs no hold: the pool outlives the graph.

@@ -2,13 +2,13 @@
 
 use smallvec::SmallVec;
 
-use super::blocks::{Edit, State};
+use super::blocks::{Edit, Pool, PoolId, State};
 use super::donors::Donor;
 use super::fences::Cargo;
 use super::plan::{Plan, Planner, Terms};
 use super::site::Site;
 use super::{Grant, Pools, Request, policy};
-use crate::backing::Kind;
+use crate::backing::{Kind, Tenant};
 use crate::driver::Outcome;
 use crate::units::{BLOCK_ALIGN, Span};
 
@@ -25,7 +25,9 @@ impl Pools {
     /// `None` if there is not enough memory.
     pub(super) fn grow(&mut self, request: Request, effort: Effort) -> Outcome<Option<Grant>> {
         match self.backing.kind {
-            Kind::Vmm { granule } => self.grow_by_chunks(request, effort, granule),
+            Kind::Vmm { granule } => self.with_flags_that_work(request.pools, |pools| {
+                pools.grow_by_chunks(request, effort, granule)
+            }),
             Kind::Fallback { .. } => self.grow_by_segment(request, effort),
         }
     }
@@ -37,7 +39,7 @@ impl Pools {
         granule: usize,
     ) -> Outcome<Option<Grant>> {
         // A graph's launches are not ordered with the work that a cache waits for.
-        let stream = Some(request.stream).filter(|_| !request.pool().is_private());
+        let stream = Some(request.stream).filter(|_| !request.pool().is_captured());
         let stream_is_idle = stream.map_or(Ok(false), |stream| self.pass_fences(stream))?;
         let found = match effort {
             Effort::Usual => Site::find(&self.blocks, request),
@@ -50,9 +52,9 @@ impl Pools {
         self.backing.flush()?;
         let terms = self.terms(request, effort, granule)?;
         let find_donors = || {
-            let mut donors = self.donors(site, stream, stream_is_idle, granule);
+            let mut donors = self.donors(site, request.pools, stream, stream_is_idle, granule);
             if effort == Effort::Thrifty {
-                donors.sort_by_key(|donor| !donor.is_busy);
+                donors.sort_by_key(|donor| !donor.sort.is_busy);
             }
             donors
         };
@@ -66,23 +68,28 @@ impl Pools {
     fn terms(&self, request: Request, effort: Effort, granule: usize) -> Outcome<Terms> {
         let ceiling = self.ceiling(effort)?;
         let live = self.in_use() + request.len();
-        // Slack spares a job moves that repeat. Each new private pool would need them all the same.
-        let has_slack = !request.pool().is_private() && effort != Effort::Thrifty;
+        // Slack spares a job moves that repeat. Each new graph would need them all the same.
+        let has_slack = !request.pool().is_captured() && effort != Effort::Thrifty;
         let budget = if has_slack { self.policy.budget(live) } else { self.physical() };
-        let chunk_len = self.policy.chunk_len(request.len(), live, ceiling);
+        let usual = self.policy.chunk_len(request.len(), live, ceiling);
+        let terms = self.private.of(request.pools).map(|pool| &pool.terms);
+        let chunk_len =
+            terms.map_or(usual, |it| policy::private_chunk_len(usual, request.len(), it));
         Ok(Terms {
             granule,
             chunk_len: chunk_len.next_multiple_of(granule),
             tolerance: policy::size_tolerance(request.pool()),
             budget: budget.min(ceiling),
             ceiling,
+            allowance: self.private.allowance(request.pools),
             may_move: self.policy.may_move(),
-            may_overshoot: effort != Effort::LastResort,
+            // A chunk that was enlarged for the sake of exports would stick out too far.
+            may_overshoot: effort != Effort::LastResort && chunk_len <= usual,
         })
     }
 
     /// The most that may be held now.
-    fn ceiling(&self, effort: Effort) -> Outcome<usize> {
+    pub(super) fn ceiling(&self, effort: Effort) -> Outcome<usize> {
         let device = &self.backing.device;
         // Where the host shares the memory, the driver may have more to give than it calls free.
         if effort == Effort::LastResort && device.is_integrated()? {
@@ -104,11 +111,11 @@ impl Pools {
 
     fn carry_out(&mut self, plan: &Plan, site: Site, request: Request) -> Outcome<Grant> {
         let stream = request.stream;
-        plan.released.iter().for_each(|donor| self.backing.release(donor.span));
+        plan.released.iter().for_each(|donor| self.release(donor.pool, donor.span));
         let mut edits = edits_for(&plan.released, State::Hole);
         // As a last resort the site may be in the other pool of the pair.
-        let class = self.blocks.map().value(site.near).pool.class();
-        if let Err(error) = self.backing.place(&plan.placements, class) {
+        let pool = self.blocks.map().value(site.near).pool;
+        if let Err(error) = self.backing.place(&plan.placements, self.tenant(pool)) {
             self.blocks.apply(&edits);
             return Err(error);
         }
@@ -123,27 +130,27 @@ impl Pools {
         let ids = self.blocks.apply(&edits);
 
         let vacated = &ids[block + 1..];
-        if plan.moved.iter().any(|donor| donor.is_busy) {
+        if plan.moved.iter().any(|donor| donor.sort.is_busy) {
             self.streams.fence(stream, Cargo::Vacated(SmallVec::from_slice(vacated)));
         } else {
             self.abandon(vacated);
         }
         let moved_bytes = plan.moved.iter().chain(&plan.released).map(|it| it.span.len()).sum();
-        let is_private = request.pool().is_private();
-        if is_private {
-            self.backing
-                .stats
-                .graph_pool_bytes
-                .add(plan.placements.iter().map(|it| it.span.len()).sum());
-        }
-        self.policy.note_growth(self.physical(), if is_private { 0 } else { moved_bytes });
+        plan.moved.iter().for_each(|it| self.count_held(it.pool, -(it.span.len() as isize)));
+        self.count_held(pool, plan.placements.iter().map(|it| it.span.len() as isize).sum());
+        self.policy.note_growth(self.physical(), if pool.is_captured() { 0 } else { moved_bytes });
         Ok(self.grant(ids[block], request))
     }
 
-    /// The state of what growth adds beyond the request. Chunks that move within the general pools
-    /// bring the stream's queued work with them, so it is not idle there.
+    pub(super) fn tenant(&self, pool: Pool) -> Tenant {
+        let flags = self.private.flags(pool.id());
+        Tenant { pool: pool.id().number().0, class: pool.class(), flags }
+    }
+
+    /// The state of what growth adds beyond the request. Chunks that move bring the stream's queued
+    /// work with them, so it is idle only for a graph, which gets no such chunks.
     pub(super) fn spare_state(&mut self, request: Request) -> State {
-        if request.pool().is_private() {
+        if request.pool().is_captured() {
             return State::Idle;
         }
         self.streams.mark(request.stream);
@@ -152,7 +159,9 @@ impl Pools {
 
     fn grow_by_segment(&mut self, request: Request, effort: Effort) -> Outcome<Option<Grant>> {
         if let Some(site) = self.idle_segment_for(request) {
-            self.blocks.transfer_chain(site.near, request.pool());
+            let len = self.blocks.map().span(site.near).len();
+            self.transfer(site.near, request.pools);
+            self.pool_stats_mut(request.pools.number()).reserved_bytes.add(len);
             return Ok(Some(self.occupy_segment(site, request)));
         }
         // The second try is for a segment whose start is not aligned.
@@ -160,19 +169,21 @@ impl Pools {
             self.backing.flush()?;
             let least = (request.padded_len() + padding).max(2 * BLOCK_ALIGN);
             let room = self.ceiling(effort)?.saturating_sub(self.physical());
+            let room = room.min(self.private.allowance(request.pools));
             let usual = (effort == Effort::Usual).then(|| policy::segment_len(least));
             let len = usual.filter(|&len| len <= room).unwrap_or(least);
             if len > room {
                 break;
             }
-            let span = self.backing.add_segment(len, request.pool().class())?;
+            let span = self.backing.add_segment(len, self.tenant(request.pool()))?;
+            self.count_held(request.pool(), span.len() as isize);
             let state = self.spare_state(request);
             let id = self.blocks.add_chain(span, request.pool(), state, None);
             if let Some(site) = Site::within(&self.blocks, id, request) {
                 return Ok(Some(self.occupy_segment(site, request)));
             }
             self.blocks.remove_chain(id);
-            self.backing.release(span);
+            self.release(request.pool(), span);
         }
         Ok(None)
     }
@@ -184,7 +195,9 @@ impl Pools {
             return None;
         }
         let most = 2 * policy::segment_len(request.padded_len());
-        let idle = self.blocks.idle(request.pool().general()).at_least(request.len());
+        let most = most.min(self.private.allowance(request.pools));
+        let idle =
+            self.blocks.idle(request.pool().counterpart(PoolId::GENERAL)).at_least(request.len());
         let idle = idle.take_while(|entry| entry.len <= most);
         let segments = idle.filter(|entry| self.blocks.map().is_whole_chain(entry.id));
         segments.filter_map(|entry| Site::within(&self.blocks, entry.id, request)).next()
@@ -195,9 +208,6 @@ impl Pools {
         let segment = self.blocks.map().span(site.near);
         if self.is_oversize(site.near) {
             site.span.end = segment.end;
-        }
-        if request.pool().is_private() {
-            self.backing.stats.graph_pool_bytes.add(segment.len());
         }
         self.occupy(site, request)
     }

@@ -11,8 +11,12 @@ mod grow;
 mod pins;
 mod plan;
 mod policy;
+mod pool_life;
+mod private;
 mod rivalry;
+mod sharing;
 mod site;
+mod sleep;
 mod slow_path;
 mod stream_life;
 mod survey;
@@ -22,13 +26,19 @@ mod workspaces;
 
 use std::collections::HashMap;
 
+pub(crate) use self::blocks::PoolNumber;
 use self::blocks::{Blocks, Label, Pool, PoolId, State};
 use self::books::Books;
 use self::fences::Cargo;
 pub(crate) use self::graphs::GraphId;
 use self::graphs::Graphs;
 use self::policy::Policy;
+pub(crate) use self::private::PoolTerms;
+use self::private::Privates;
+pub use self::private::Rdma;
 use self::rivalry::Draws;
+use self::sharing::Sharing;
+pub(crate) use self::sleep::Batch;
 use self::stream_life::Account;
 use self::ties::Ties;
 use self::workspaces::Workspaces;
@@ -83,8 +93,8 @@ pub(crate) struct Grant {
 }
 
 /// The outcome of the slow path, which never waits itself.
-pub(crate) enum Progress {
-    Done(Grant),
+pub(crate) enum Progress<T = Grant> {
+    Done(T),
     /// Try again when this fence has passed.
     Blocked(Fence),
 }
@@ -98,6 +108,8 @@ pub(crate) struct Pools {
     accounts: Vec<Account>,
     /// Of each block that is tied or pending.
     ties: HashMap<IntervalId, Ties>,
+    private: Privates,
+    sharing: Sharing,
     graphs: Graphs,
     workspaces: Workspaces,
     backing: Backing,
@@ -116,6 +128,8 @@ impl Pools {
             streams: Streams::new(backing.device.clone()),
             accounts: Vec::new(),
             ties: HashMap::new(),
+            private: Privates::new(),
+            sharing: Sharing::default(),
             graphs: Graphs::default(),
             workspaces: Workspaces::default(),
             backing,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::donors::Donor;
+use super::donors::{Donor, Sort};
 use crate::backing::Placement;
 use crate::units::Span;
 
@@ -18,6 +18,8 @@ pub(super) struct Terms {
     pub budget: usize,
     /// The total never passes this.
     pub ceiling: usize,
+    /// How much the request's pool may gain.
+    pub allowance: usize,
     pub may_move: bool,
     /// Whether the last new chunk is a whole one, even if less would do.
     pub may_overshoot: bool,
@@ -39,8 +41,8 @@ pub(super) struct Planner<F> {
     total: usize,
     /// Called once, and only if a donor is needed.
     find_donors: Option<F>,
-    /// By size and busyness, each with its rank, best first.
-    donors: BTreeMap<(usize, bool), VecDeque<(usize, Donor)>>,
+    /// Each with its rank, best first.
+    donors: BTreeMap<Sort, VecDeque<(usize, Donor)>>,
     plan: Plan,
 }
 
@@ -80,46 +82,59 @@ impl<F: FnOnce() -> Vec<Donor>> Planner<F> {
 
     /// The size and the source of one chunk towards `needed` bytes, of at most `room`.
     fn next_chunk(&mut self, needed: usize, room: usize) -> Option<(usize, Option<Span>)> {
-        let Terms { granule, chunk_len, tolerance, budget, ceiling, may_move, may_overshoot } =
-            self.terms;
+        let Terms {
+            granule, chunk_len, tolerance, budget, ceiling, may_move, may_overshoot, ..
+        } = self.terms;
         let wanted = chunk_len.min(if may_overshoot { room } else { needed });
         let suitable = wanted / tolerance..=room.min(chunk_len * tolerance);
-        while self.total + wanted > budget {
-            if may_move && let Some(donor) = self.take_donor(|len, _| suitable.contains(&len)) {
+        while self.total + wanted > budget || wanted > self.terms.allowance {
+            let (is_over_budget, allowance) = (self.total + wanted > budget, self.terms.allowance);
+            let may_come =
+                |it: Sort| may_move && it.can_move && (!it.is_foreign || it.len <= allowance);
+            if let Some(donor) = self.take_donor(|it| may_come(it) && suitable.contains(&it.len)) {
                 return Some(self.move_chunk(donor));
             }
-            // An idle chunk of the wrong size is traded for one of the right size.
-            if let Some(donor) = self.take_donor(|_, is_busy| !is_busy) {
+            // An idle chunk of the wrong size or kind is traded for one of the right size.
+            if let Some(donor) =
+                self.take_donor(|it| !it.is_busy && (is_over_budget || !it.is_foreign))
+            {
                 self.total -= donor.span.len();
+                if !donor.sort.is_foreign {
+                    self.terms.allowance = allowance.saturating_add(donor.span.len());
+                }
                 self.plan.released.push(donor);
                 continue;
             }
             // A busy one can't be released without waiting, and is better moved than left.
-            if may_move && let Some(donor) = self.take_donor(|len, _| len <= room) {
+            if let Some(donor) = self.take_donor(|it| may_come(it) && it.len <= room) {
                 return Some(self.move_chunk(donor));
             }
             break;
         }
-        let affordable = ceiling.saturating_sub(self.total) / granule * granule;
+        let affordable =
+            ceiling.saturating_sub(self.total).min(self.terms.allowance) / granule * granule;
         let len = if wanted <= affordable { wanted } else { affordable.min(needed) };
         self.total += len;
+        self.terms.allowance -= len;
         (len > 0).then_some((len, None))
     }
 
     fn move_chunk(&mut self, donor: Donor) -> (usize, Option<Span>) {
+        if donor.sort.is_foreign {
+            self.terms.allowance -= donor.span.len();
+        }
         self.plan.moved.push(donor);
         (donor.span.len(), Some(donor.span))
     }
 
-    /// The best of the donors whose size and busyness are `accepted`.
-    fn take_donor(&mut self, accepted: impl Fn(usize, bool) -> bool) -> Option<Donor> {
+    /// The best of the donors whose sort is `accepted`.
+    fn take_donor(&mut self, accepted: impl Fn(Sort) -> bool) -> Option<Donor> {
         let found = self.find_donors.take().map(|find| find());
         for (rank, donor) in found.into_iter().flatten().enumerate() {
-            let class = self.donors.entry((donor.span.len(), donor.is_busy));
-            class.or_default().push_back((rank, donor));
+            self.donors.entry(donor.sort).or_default().push_back((rank, donor));
         }
-        let classes = self.donors.iter_mut().filter(|&(&(len, busy), _)| accepted(len, busy));
-        let ranked = classes.filter_map(|(_, class)| Some((class.front()?.0, class)));
+        let sorts = self.donors.iter_mut().filter(|&(&sort, _)| accepted(sort));
+        let ranked = sorts.filter_map(|(_, donors)| Some((donors.front()?.0, donors)));
         let (_, best) = ranked.min_by_key(|&(rank, _)| rank)?;
         best.pop_front().map(|(_, donor)| donor)
     }

@@ -5,6 +5,7 @@
 //! driver charges by the chunk, so time goes with its inverse.
 
 use super::blocks::{Pool, SMALL_REQUEST};
+use super::private::PoolTerms;
 use crate::backend::Backend;
 use crate::settings::{Settings, Slack, UNSPLIT_WASTE};
 use crate::stats::SizeClass;
@@ -20,6 +21,11 @@ const USUAL_CHUNK: usize = 16 * MIB;
 const CHUNKS_IN_HUGE_REQUEST: usize = 64;
 /// A chunk is also at most the room over this, so that the edges stay well under 1% of the room.
 const CHUNKS_IN_ROOM: usize = 4096;
+
+/// A chunk is at most a private pool's own limit over this.
+const CHUNKS_IN_POOL: usize = 256;
+/// Each chunk of an export is a descriptor, and one message on a socket takes only 253.
+const CHUNKS_IN_EXPORT: usize = 32;
 
 /// Added to any slack but none, so that a small job can settle too.
 const FIXED_SLACK: usize = 48 * MIB;
@@ -119,6 +125,13 @@ impl Policy {
         let is_huge = len >= usual * CHUNKS_IN_HUGE_REQUEST;
         if is_huge && 2 * usual <= by_peak { 2 * usual } else { usual }
     }
+}
+
+/// What a private pool's terms make of the `usual` size of new chunks, for a request of `len` bytes.
+pub(super) fn private_chunk_len(usual: usize, len: usize, terms: &PoolTerms) -> usize {
+    let most = terms.limit.map_or(usual, |limit| power_of_two_within(limit / CHUNKS_IN_POOL));
+    let least = if terms.is_exportable { power_of_two_within(len / CHUNKS_IN_EXPORT) } else { 1 };
+    usual.min(most).max(least)
 }
 
 /// By what factor a chunk that moves into a pool may differ from a new one. Smaller chunks make

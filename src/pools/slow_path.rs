@@ -1,11 +1,12 @@
 //! The order in which dearer and dearer means are tried for a request.
 
+use super::blocks::PoolId;
 use super::grow::Effort;
 use super::site::Site;
 use super::{Grant, Pools, Progress, Request};
 use crate::backend::Backend;
 use crate::driver::Outcome;
-use crate::error::{DriverError, Error, OutOfMemory, Result, code};
+use crate::error::{Error, LimitedPool, OutOfMemory, Result, code};
 use crate::snapshot::Action;
 use crate::streams::StreamId;
 use crate::units::MAX_BYTES;
@@ -13,9 +14,14 @@ use crate::units::MAX_BYTES;
 impl Pools {
     /// Serves a request that the fast path could not.
     pub fn allocate_slowly(&mut self, request: Request) -> Result<Progress> {
-        let request @ Request { bytes, stream, .. } = self.rounded(request);
-        if self.live_bytes() + request.len() > self.capacity() {
-            return Err(self.out_of_memory(bytes, stream));
+        let request @ Request { bytes, stream, pools, .. } = self.rounded(request);
+        let passes_own_limit = self.private.of(pools).is_some_and(|pool| {
+            pool.terms
+                .limit
+                .is_some_and(|it| pool.stats.allocated_bytes.current + request.len() > it)
+        });
+        if self.live_bytes() + request.len() > self.capacity() || passes_own_limit {
+            return Err(self.shortage(bytes, Some(stream), pools));
         }
 
         self.collect_all(Some(stream))?;
@@ -38,11 +44,11 @@ impl Pools {
         if let Some(grant) = self.allocate_in_place(request) {
             return Ok(Progress::Done(grant));
         }
-        self.release_idle(0)?;
+        self.release_idle_for(request)?;
         // A small block in the large pool may pin a lot, which is still better than failing.
         let grant = unless_short(self.grow(request, Effort::LastResort))?
             .or_else(|| self.allocate_from(request.pools.large(), request));
-        grant.map(Progress::Done).ok_or_else(|| self.out_of_memory(bytes, stream))
+        grant.map(Progress::Done).ok_or_else(|| self.shortage(bytes, Some(stream), pools))
     }
 
     /// Whether a request has been short of memory since the last call.
@@ -103,30 +109,54 @@ impl Pools {
 
     /// The error for a request, which goes into the history too.
     pub fn out_of_memory(&mut self, requested: usize, stream: StreamId) -> Error {
-        let others = self.streams.ids().filter(|&other| other != stream);
-        let cached_by_others: usize = others.map(|other| self.cached_bytes(other)).sum();
+        self.shortage(requested, Some(stream), PoolId::GENERAL)
+    }
+
+    pub(super) fn shortage(
+        &mut self,
+        requested: usize,
+        stream: Option<StreamId>,
+        id: PoolId,
+    ) -> Error {
+        let others = self.streams.ids().filter(|&other| Some(other) != stream);
+        let caches = others.flat_map(|other| self.private.giving().map(move |pool| (pool, other)));
+        let cached_by_others: usize =
+            caches.map(|(pool, other)| self.blocks.cached(pool, other).bytes()).sum();
         let pending = cached_by_others + self.backing.stats.pending_bytes.current;
-        let (live, held, in_graphs) = (self.live_bytes(), self.physical(), self.free_in_graphs());
+        let (live, held, kept) = (self.live_bytes(), self.physical(), self.free_but_kept());
         let device_free = self.backing.device.free_bytes().ok();
         let action = Action::OutOfMemory { device_free };
-        self.backing.history.note(action, 0, requested, self.streams.handle(stream));
+        self.backing.history.note(
+            action,
+            0,
+            requested,
+            stream.map_or(0, |it| self.streams.handle(it)),
+        );
+        let pool = self.private.of(id).and_then(|pool| {
+            let (limit, held) = (pool.terms.limit?, pool.stats.reserved_bytes.current);
+            Some(Box::new(LimitedPool { name: pool.terms.name.clone(), held, limit }))
+        });
         Error::OutOfMemory(OutOfMemory {
             device: self.backing.device.ordinal,
             requested,
-            rounded: self.settings.divisions.round(requested.min(MAX_BYTES)).max(requested),
+            // A waking asks for whole chunks, on no stream.
+            rounded: stream
+                .map_or(0, |_| self.settings.divisions.round(requested.min(MAX_BYTES)))
+                .max(requested),
             live,
-            cached: held - live - pending - in_graphs,
+            cached: held - live - pending - kept,
             pending,
-            in_graphs,
+            kept,
             held,
             limit: self.policy.limit,
             device_free,
+            pool,
         })
     }
 
-    /// What no move could put to another use: live blocks, and the rest of the private pools.
+    /// What no move could put to another use: live blocks, and what is kept in place.
     pub(super) fn in_use(&self) -> usize {
-        self.live_bytes() + self.free_in_graphs()
+        self.live_bytes() + self.free_but_kept()
     }
 
     /// The most that could ever be held.
@@ -136,6 +166,6 @@ impl Pools {
 }
 
 /// A driver that is out of memory is not at fault: the next step may make room.
-fn unless_short(grown: Result<Option<Grant>, DriverError>) -> Result<Option<Grant>, DriverError> {
+pub(super) fn unless_short<T>(grown: Outcome<Option<T>>) -> Outcome<Option<T>> {
     grown.or_else(|error| if error.code == code::OUT_OF_MEMORY { Ok(None) } else { Err(error) })
 }

@@ -1,7 +1,7 @@
 //! When a stream is opened, how long it is kept, and the end of them all.
 
 use super::Pools;
-use super::blocks::{Epoch, PoolId};
+use super::blocks::Epoch;
 use super::fences::Cargo;
 use super::rivalry::Appetite;
 use crate::driver::{Outcome, with_second_try};
@@ -36,7 +36,7 @@ impl Pools {
             }
         }
         let stream = self.streams.open(key, owner);
-        self.blocks.add_stream(PoolId::GENERAL, stream);
+        self.private.ordered.iter().for_each(|pool| self.blocks.add_stream(pool.id(), stream));
         let count = self.accounts.len().max(stream.0 as usize + 1);
         self.accounts.resize_with(count, Account::default);
         self.account_mut(stream).is_thread_bound = key.is_thread_bound();
@@ -140,7 +140,8 @@ impl Pools {
 impl Drop for Pools {
     fn drop(&mut self) {
         // A context that is lost runs nothing any more.
-        if self.physical() > 0 && !self.finish_all_work().unwrap_or_else(DriverError::is_fatal) {
+        let has_memory = self.physical() > 0 || self.backing.has_imports();
+        if has_memory && !self.finish_all_work().unwrap_or_else(DriverError::is_fatal) {
             // A leak is better than taking memory from under a kernel, or breaking a capture.
             self.backing.leak();
         }

@@ -1,7 +1,8 @@
 //! Blocks that more than their own stream's work depends on.
 //!
 //! A block is tied to each other stream that uses it. At the free, each tie becomes a hold behind a
-//! fence on that stream. A graph that captured the block has a hold too. The block is pending until
+//! fence on that stream. A graph that captured the block has a hold too, and so has an export.
+//! The block is pending until
 //! its last hold has gone, and idle after that.
 
 use smallvec::{SmallVec, smallvec};
@@ -42,15 +43,16 @@ impl Pools {
         let Some(owner) = self.owner_of(id) else {
             return debug_assert!(false, "a block can be freed only once");
         };
-        self.count_free(id, owner);
-        let is_reusable_in_capture = self.free_in_capture(id, owner);
-        let is_private = self.blocks.map().value(id).pool.is_private();
-        if self.ties.contains_key(&id) || !loose.is_empty() || is_private && !is_reusable_in_capture
-        {
+        let pool = self.blocks.map().value(id).pool;
+        if !self.private.is_asleep(pool) {
+            self.count_free(id, owner);
+        }
+        let is_reusable = self.free_in_capture(id, owner) || !pool.is_captured();
+        if self.ties.contains_key(&id) || !loose.is_empty() || !is_reusable {
             self.make_pending(id, owner, loose);
         } else {
-            self.count_completion(id, |pools| pools.streams.handle(owner));
-            if is_private {
+            self.complete(id, self.streams.handle(owner));
+            if pool.is_captured() {
                 self.blocks.set_state(id, State::Cached(owner, 0));
             } else {
                 let cached = self.newly_cached(owner);
@@ -72,7 +74,7 @@ impl Pools {
         self.tie(id).holds += users.len() + loose.len();
         self.tie(id).home = self.streams.handle(owner);
         self.blocks.set_state(id, State::Pending);
-        self.backing.stats.pending_bytes.add(self.blocks.map().span(id).len());
+        self.count_pending(id, 1);
 
         // Each new fence pays for a look at older ones, which keeps the events few. What the driver
         // won't say now, the slow path asks again.
@@ -115,8 +117,8 @@ impl Pools {
             self.blocks.set_state(id, State::Live(owner));
             return;
         }
-        self.backing.stats.pending_bytes.sub(self.blocks.map().span(id).len());
-        self.count_completion(id, |_| home);
+        self.count_pending(id, -1);
+        self.complete(id, home);
         self.blocks.set_state(id, State::Idle);
     }
 
@@ -126,6 +128,21 @@ impl Pools {
             self.blocks.set_state(id, State::Tied(owner));
         }
         self.ties.entry(id).or_default()
+    }
+
+    fn count_pending(&mut self, id: IntervalId, sign: isize) {
+        let map = self.blocks.map();
+        if !self.private.is_asleep(map.value(id).pool) {
+            self.backing.stats.pending_bytes.change(sign * map.span(id).len() as isize);
+        }
+    }
+
+    fn complete(&mut self, id: IntervalId, handle: u64) {
+        if self.private.is_asleep(self.blocks.map().value(id).pool) {
+            self.count_sleeping_bytes(id, -1);
+        } else {
+            self.count_completion(id, |_| handle);
+        }
     }
 
     fn owner_of(&self, id: IntervalId) -> Option<StreamId> {

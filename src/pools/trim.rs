@@ -1,8 +1,9 @@
 //! Giving memory back to the driver.
 
-use super::Pools;
-use super::blocks::{Edit, Pool, State};
+use super::blocks::{Edit, Pool, PoolId, PoolNumber, State};
+use super::grow::Effort;
 use super::stream_life::Account;
+use super::{Pools, Request};
 use crate::backing::Kind;
 use crate::driver::Outcome;
 use crate::size_index::Entry;
@@ -13,7 +14,7 @@ impl Pools {
     /// Releases what is idle now, until at most `target` bytes are held. Says how many went.
     pub fn trim(&mut self, target: usize) -> Outcome<usize> {
         let before = self.physical();
-        if before > target {
+        if before > target || self.private.sleepers > 0 || self.has_closing_imports() {
             self.collect_all(None)?;
             self.fence_caches(None);
         }
@@ -23,6 +24,32 @@ impl Pools {
             appetite.peak = appetite.live;
         }
         Ok(before - self.physical())
+    }
+
+    /// Releases all that is idle in one pool, kept in place or not. Says how many bytes went.
+    pub fn trim_pool(&mut self, number: PoolNumber) -> Outcome<usize> {
+        self.collect_all(None)?;
+        let before = self.private[number].stats.reserved_bytes.current;
+        let is_its =
+            |it: &Pool| it.id() == PoolId::ordinary(number) && !self.private.is_asleep(*it);
+        self.release_idle_in(self.private.ordered.iter().copied().filter(is_its).collect(), 0)?;
+        Ok(before - self.private[number].stats.reserved_bytes.current)
+    }
+
+    /// Releases all that is idle. A pool that lacks room only under its own limit spares the others.
+    pub(super) fn release_idle_for(&mut self, request: Request) -> Outcome {
+        let most_needed = request.padded_len() + 2 * self.backing.kind.granule().unwrap_or(0);
+        let spares_others = self.private.allowance(request.pools) < most_needed
+            && self.physical() + most_needed <= self.ceiling(Effort::Usual)?;
+        let is_chosen =
+            |pool: &Pool| !spares_others || pool.id().number() == request.pools.number();
+        self.release_idle_in(self.private.giving().filter(is_chosen).collect(), 0)
+    }
+
+    /// Gives up a unit of the pool.
+    pub(super) fn release(&mut self, pool: Pool, unit: Span) {
+        self.backing.release(unit);
+        self.count_held(pool, -(unit.len() as isize));
     }
 
     /// Releases what is idle while more is held than the threshold allows, with `coming` bytes
@@ -37,14 +64,18 @@ impl Pools {
 
     /// Releases idle units down to `target`, and then the reservations that are empty.
     pub(super) fn release_idle(&mut self, target: usize) -> Outcome {
+        self.release_idle_in(self.private.giving().collect(), target)
+    }
+
+    fn release_idle_in(&mut self, pools: Vec<Pool>, target: usize) -> Outcome {
         self.backing.flush()?;
         let mut excess = self.physical().saturating_sub(target);
         let least = match self.backing.kind {
             Kind::Vmm { granule } => granule,
             Kind::Fallback { .. } => 0,
         };
-        let idle = Pool::GENERAL.map(|pool| self.blocks.idle(pool).at_least(least));
-        let mut idle: Vec<Entry> = idle.into_iter().flatten().collect();
+        let idle = pools.into_iter().flat_map(|pool| self.blocks.idle(pool).at_least(least));
+        let mut idle: Vec<Entry> = idle.collect();
         // The largest free blocks are the most useful to keep.
         idle.sort_unstable();
 
@@ -56,7 +87,7 @@ impl Pools {
                     break;
                 }
                 excess = excess.saturating_sub(unit.len());
-                self.backing.release(unit);
+                self.release(self.blocks.map().value(block.id).pool, unit);
                 released = Some(Span { end: unit.end, ..released.unwrap_or(unit) });
             }
             edits.extend(released.map(|span| Edit { near: block.id, span, state: State::Hole }));
@@ -68,8 +99,7 @@ impl Pools {
 
     /// A chain that is all hole is an empty reservation, or a fallback segment that has been freed.
     pub(super) fn remove_empty_chains(&mut self) {
-        let holes = Pool::GENERAL.map(|pool| self.blocks.holes(pool).at_least(0));
-        let holes = holes.into_iter().flatten();
+        let holes = self.private.ordered.iter().flat_map(|&it| self.blocks.holes(it).at_least(0));
         let empty: Vec<_> =
             holes.filter(|hole| self.blocks.map().is_whole_chain(hole.id)).collect();
         for hole in empty {

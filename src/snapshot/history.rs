@@ -65,6 +65,13 @@ impl History {
         }
     }
 
+    /// Gives a block that was noted anew the origin that it had.
+    pub fn restore_origin(&mut self, address: u64, origin: Origin) {
+        if let Some(noted) = self.origins.get_mut(&address) {
+            *noted = origin;
+        }
+    }
+
     pub fn entries(&self) -> Vec<HistoryEntry> {
         self.entries.iter().cloned().collect()
     }

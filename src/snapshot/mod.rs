@@ -46,6 +46,10 @@ pub struct Segment {
     pub size: usize,
     /// 0 for the general pools. Each private pool that exists has a number of its own.
     pub pool: u32,
+    /// The name of that [`Pool`](crate::Pool).
+    pub pool_name: Option<String>,
+    /// Whether its chunks stay in place, for graphs or because the pool asked for that.
+    pub is_kept: bool,
     /// Whether it is for requests up to 1 MiB.
     pub is_small: bool,
     /// Lowest first. They cover it with no gap.

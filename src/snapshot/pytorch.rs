@@ -70,6 +70,7 @@ fn write_segment(
     texts(out, &[("segment_type", if segment.is_small { "small" } else { "large" })])?;
     out.text("segment_pool_id")?;
     out.pair(segment.pool.into(), 0)?;
+    texts(out, segment.pool_name.as_deref().map(|name| ("pool_name", name)).as_slice())?;
     out.text("is_expandable")?;
     out.switch(is_expandable)?;
     stacks.write(out, &Origin::default())?;

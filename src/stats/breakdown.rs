@@ -14,23 +14,23 @@ pub struct Breakdown {
     pub rounding: usize,
     /// Freed, while another stream or a graph may still use it.
     pub pending: usize,
-    /// Free, outside the pools of graphs, in chunks or fallback segments that are partly in use.
+    /// Free, outside the memory that is kept in place, in chunks or fallback segments that are partly in use.
     pub partly_used: usize,
-    /// Free in the pools of graphs, whose launches use it.
-    pub graph_pools: usize,
+    /// Free in the memory of graphs, whose launches use it, or in a pool that is kept in place.
+    pub kept: usize,
     /// The rest: wholly free chunks and fallback segments, which a trim gives back.
     pub cache: usize,
 }
 
 impl fmt::Display for Breakdown {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { requested, rounding, pending, partly_used, graph_pools, cache } = *self;
+        let Self { requested, rounding, pending, partly_used, kept, cache } = *self;
         let parts = [
             ("  requested by live blocks", requested),
             ("+ rounding", rounding),
             ("+ pending frees", pending),
             ("+ free in partly used chunks", partly_used),
-            ("+ free in the pools of graphs", graph_pools),
+            ("+ free, and kept in place", kept),
             ("+ cache, which a trim gives back", cache),
         ];
         let physical = parts.iter().fold(0usize, |sum, &(_, bytes)| sum.saturating_add(bytes));

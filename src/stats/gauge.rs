@@ -28,9 +28,22 @@ impl Gauge {
         self.freed = self.freed.saturating_add(amount);
     }
 
-    pub(super) fn figures(self) -> [(&'static str, usize); 4] {
+    pub(crate) fn change(&mut self, by: isize) {
+        if by < 0 { self.sub(by.unsigned_abs()) } else { self.add(by as usize) }
+    }
+
+    pub(crate) fn reset_peak(&mut self) {
+        self.peak = self.current;
+    }
+
+    pub(crate) fn reset_totals(&mut self) {
+        (self.allocated, self.freed) = (0, 0);
+    }
+
+    pub(super) fn flat(self, name: &str) -> [(String, u64); 4] {
         let Self { current, peak, allocated, freed } = self;
         [("current", current), ("peak", peak), ("allocated", allocated), ("freed", freed)]
+            .map(|(figure, value)| (format!("{name}.{figure}"), value as u64))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod breakdown;
 mod gauge;
+mod pool;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use std::time::Duration;
 pub use self::breakdown::Breakdown;
 pub(crate) use self::gauge::SizeClass;
 pub use self::gauge::{Gauge, PoolGauges};
+pub use self::pool::PoolStats;
 
 /// The counters at one moment. Those that PyTorch has too have its names and meanings.
 ///
@@ -50,8 +52,11 @@ pub struct Stats {
 
     /// Bytes of freed blocks that wait for another stream's fence, or for a graph.
     pub pending_bytes: Gauge,
-    /// The part of `reserved_bytes` that is in the private pools of graphs.
-    pub graph_pool_bytes: Gauge,
+    /// The part of `reserved_bytes` that graphs have allocated from, or that is in a pool that is
+    /// kept in place.
+    pub kept_bytes: Gauge,
+    /// Bytes of active blocks in pools that are asleep. No other statistic counts those blocks.
+    pub sleeping_bytes: Gauge,
     /// The part of `requested_bytes` that is in cuBLAS workspaces that have not been released.
     pub workspace_bytes: Gauge,
     /// Bytes of reserved addresses, which cost no memory.
@@ -85,7 +90,7 @@ pub struct ChunkCounts {
 /// Every statistic by its flat name, for the code that must miss none.
 struct Parts<'a> {
     by_pool: [(&'static str, &'a mut PoolGauges); 9],
-    whole: [(&'static str, &'a mut Gauge); 4],
+    whole: [(&'static str, &'a mut Gauge); 5],
     counts: [(&'static str, &'a mut u64); 7],
     driver_time: &'a mut Duration,
 }
@@ -100,9 +105,7 @@ impl Stats {
             gauges.each_mut().map(|(pool, gauge)| (format!("{name}.{pool}"), gauge))
         });
         let gauges = by_pool.chain(whole.map(|(name, gauge)| (name.to_owned(), gauge)));
-        let figures = gauges.flat_map(|(name, gauge)| {
-            gauge.figures().map(|(figure, value)| (format!("{name}.{figure}"), value as u64))
-        });
+        let figures = gauges.flat_map(|(name, gauge)| gauge.flat(&name));
         let derived = [
             ("num_device_alloc", self.chunks.created),
             ("num_device_free", self.chunks.released),
@@ -113,11 +116,11 @@ impl Stats {
     }
 
     pub(crate) fn reset_peaks(&mut self) {
-        self.for_each_gauge(|gauge| gauge.peak = gauge.current);
+        self.for_each_gauge(Gauge::reset_peak);
     }
 
     pub(crate) fn reset_totals(&mut self) {
-        self.for_each_gauge(|gauge| (gauge.allocated, gauge.freed) = (0, 0));
+        self.for_each_gauge(Gauge::reset_totals);
         let Parts { counts, driver_time, .. } = self.parts();
         counts.into_iter().for_each(|(_, count)| *count = 0);
         *driver_time = Duration::ZERO;
@@ -144,7 +147,8 @@ impl Stats {
             num_alloc_retries,
             num_ooms,
             pending_bytes,
-            graph_pool_bytes,
+            kept_bytes,
+            sleeping_bytes,
             workspace_bytes,
             address_bytes,
             chunks: ChunkCounts { created, mapped, moved, unmapped, released },
@@ -165,7 +169,8 @@ impl Stats {
             ],
             whole: [
                 ("pending_bytes", pending_bytes),
-                ("graph_pool_bytes", graph_pool_bytes),
+                ("kept_bytes", kept_bytes),
+                ("sleeping_bytes", sleeping_bytes),
                 ("workspace_bytes", workspace_bytes),
                 ("address_bytes", address_bytes),
             ],

@@ -5,7 +5,7 @@
 //! device is never waited for instead, since that would break every capture.
 
 use super::{Fence, StreamId, Streams};
-use crate::driver::{Event, Outcome, RawStream, with_second_try};
+use crate::driver::{Event, Outcome, RawStream, is_taken_by_capture, with_second_try};
 
 impl<T> Streams<T> {
     /// Puts `cargo` behind the stream's work: all that is queued now or, seen from a thread that
@@ -46,6 +46,15 @@ impl<T> Streams<T> {
 
     pub fn loose_fences(&self) -> impl ExactSizeIterator<Item = Fence> {
         self.loose.iter().map(|(fence, _)| fence.clone())
+    }
+
+    pub fn sees_a_capture(&self) -> Outcome<bool> {
+        let keys = self.ids().filter_map(|id| self.key(id)).filter(|key| key.is_here());
+        // Out of use, the legacy stream tells of a capture on a blocking one that we don't know.
+        let mut raws = keys.map(|key| key.raw).chain([RawStream::LEGACY]);
+        raws.try_fold(self.is_capture_open, |seen, raw| {
+            Ok(seen || self.device.call(|driver| is_taken_by_capture(driver, raw))?)
+        })
     }
 
     pub fn is_awaited(&self, id: StreamId) -> bool {

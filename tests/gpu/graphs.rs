@@ -118,7 +118,7 @@ fn a_capture_that_goes_wrong_gives_its_memory_back(backend: Backend) {
         let ending =
             panic::catch_unwind(AssertUnwindSafe(|| allocator.capture(&lane.stream, work)));
         assert_eq!(ending.ok().map(|result| result.is_err()), (index != 1).then_some(true));
-        assert_eq!(allocator.stats().graph_pool_bytes.current, 0, "{index}");
+        assert_eq!(allocator.stats().kept_bytes.current, 0, "{index}");
         lane.cycle(GIB);
         fork.cycle(GIB);
         allocator.trim().unwrap();
@@ -145,7 +145,7 @@ fn graphs_share_a_pool_until_the_last_has_run(backend: Backend) {
     }
 
     graphs.truncate(1);
-    assert_eq!((card.wrong_words(), allocator.stats().graph_pool_bytes.peak), (0, 32 * MIB));
+    assert_eq!((card.wrong_words(), allocator.stats().kept_bytes.peak), (0, 32 * MIB));
     allocator.trim().unwrap();
     lane.stall(300);
     launch(&graphs[0]);
@@ -173,7 +173,7 @@ fn forked_streams_allocate_in_the_capture(backend: Backend) {
         Ok(output)
     };
     let (graph, output) = allocator.capture(&lane.stream, work).unwrap();
-    assert_eq!(allocator.stats().graph_pool_bytes.current, 3 * 64 * MIB + 2 * MIB);
+    assert_eq!(allocator.stats().kept_bytes.current, 3 * 64 * MIB + 2 * MIB);
     launch(&graph);
     lane.check(&output);
     allocator.free(output.block).unwrap();

@@ -27,4 +27,5 @@ mod cublas;
 mod graphs;
 mod inspection;
 mod memory;
+mod pools;
 mod streams;

@@ -30,7 +30,7 @@ fn a_graphs_memory_is_nobody_elses() {
             rig.cycle(500 * MIB, &lane);
             rig.take(64 * MIB, &lane)
         });
-        let pool = rig.stats().graph_pool_bytes.current;
+        let pool = rig.stats().kept_bytes.current;
         assert!(backend == Backend::Fallback || (502 * MIB..=510 * MIB).contains(&pool));
 
         let sentinels = [512, MIB, 64 * MIB, 300 * MIB].map(|bytes| rig.take(bytes, &lane));
@@ -38,11 +38,11 @@ fn a_graphs_memory_is_nobody_elses() {
         launch(&graph);
         sentinels.into_iter().for_each(|block| rig.give(block, &lane));
         lane.queue.check(output.address(), output.len(), output.address());
-        assert_eq!(rig.stats().graph_pool_bytes.current, pool);
+        assert_eq!(rig.stats().kept_bytes.current, pool);
 
         drop(graph);
         disturb(&rig, &lane);
-        assert_eq!(rig.stats().graph_pool_bytes.current, 0);
+        assert_eq!(rig.stats().kept_bytes.current, 0);
         rig.give(output, &lane);
         rig.trim().unwrap();
         assert_eq!((rig.held(), rig.sim.ledger().reservations), (0, 0));
@@ -72,7 +72,7 @@ fn an_output_that_is_freed_stays_the_graphs() {
         let (graph, output) = rig.graph_of(&lane, || rig.take(GIB, &lane));
         rig.free(output).unwrap();
         let figures = rig.refused(MIB, &lane);
-        assert_eq!((figures.in_graphs, figures.cached, figures.live), (GIB, 0, 0));
+        assert_eq!((figures.kept, figures.cached, figures.live), (GIB, 0, 0));
         launch(&graph);
         drop(graph);
         rig.cycle(GIB, &rig.lane());
@@ -178,7 +178,7 @@ fn a_capture_that_goes_wrong_gives_its_memory_back() {
             let ending = panic::catch_unwind(AssertUnwindSafe(|| rig.capture(&lane.stream, work)));
             let message = ending.map_or("a panic".into(), |it| it.unwrap_err().to_string());
             assert!(message.contains(words), "{message}");
-            assert_eq!((rig.stats().graph_pool_bytes.current, rig.sim.ledger().graphs), (0, 0));
+            assert_eq!((rig.stats().kept_bytes.current, rig.sim.ledger().graphs), (0, 0));
             rig.trim().unwrap();
             assert_eq!(rig.held(), 0);
         }
@@ -203,7 +203,7 @@ fn graphs_share_a_pool_until_the_last_has_run() {
 
         let [(last, _), ..] = { later };
         rig.trim().unwrap();
-        assert_eq!((rig.held(), rig.stats().graph_pool_bytes.peak), (GIB, GIB));
+        assert_eq!((rig.held(), rig.stats().kept_bytes.peak), (GIB, GIB));
         launch(&last);
         drop(last);
         assert_ne!(rig.take(GIB, &other).address(), address);
@@ -239,7 +239,7 @@ fn forked_streams_allocate_in_the_capture() {
             rig.cycle(GIB, &lane);
             lane.queue.wait_for(&fork.queue);
         });
-        assert_eq!((rig.stats().graph_pool_bytes.current, rig.sim.ledger().streams), (3 * GIB, 1));
+        assert_eq!((rig.stats().kept_bytes.current, rig.sim.ledger().streams), (3 * GIB, 1));
         disturb(&rig, &lane);
         launch(&graph);
     }
@@ -255,7 +255,7 @@ fn captures_on_two_threads_have_a_pool_each() {
             elsewhere(|| rig.graph_of(&b, || rig.cycle(GIB, &b)))
         });
         [&outer, &inner].into_iter().for_each(launch);
-        assert_eq!(rig.stats().graph_pool_bytes.current, 2 * GIB);
+        assert_eq!(rig.stats().kept_bytes.current, 2 * GIB);
     }
 }
 
@@ -345,7 +345,7 @@ fn a_capture_that_is_ended_from_inside_keeps_its_memory_for_good() {
     };
     assert!(matches!(rig.capture(&lane.stream, work), Err(Error::Capture(_))));
     rig.trim().unwrap();
-    assert_eq!(rig.stats().graph_pool_bytes.current, GIB);
+    assert_eq!(rig.stats().kept_bytes.current, GIB);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The allocator on the simulated driver.
 
 mod blocks;
+mod exports;
 mod faults;
 mod graphs;
 mod hosted;
@@ -9,11 +10,13 @@ mod moves;
 mod observers;
 mod peers;
 mod platforms;
+mod pools;
 mod pressure;
 mod rig;
 mod rivals;
 mod settings;
 mod sharing;
+mod sleep;
 mod snapshots;
 mod statistics;
 mod streams;

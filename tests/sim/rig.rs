@@ -4,7 +4,9 @@ use std::ops::Deref;
 use std::{ptr, thread};
 
 use cuvmm::sim::{Calls, SimConfig, SimDriver, SimStream};
-use cuvmm::{Allocator, Backend, Block, Builder, Error, Graph, OutOfMemory, Result, Stream};
+use cuvmm::{
+    Allocator, Backend, Block, Builder, Contents, Error, Graph, OutOfMemory, Pool, Result, Stream,
+};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -74,6 +76,14 @@ impl Rig {
     #[track_caller]
     pub fn take(&self, bytes: usize, lane: &Lane) -> Block {
         self.try_take(bytes, lane).unwrap()
+    }
+
+    /// Like [`Self::take`], from a pool.
+    #[track_caller]
+    pub fn take_in(&self, pool: &Pool, bytes: usize, lane: &Lane) -> Block {
+        let block = pool.allocate(bytes, &lane.stream).unwrap();
+        lane.queue.write(block.address(), bytes, block.address());
+        block
     }
 
     /// Queues a kernel that checks the block, and frees it.
@@ -163,9 +173,14 @@ impl Drop for Rig {
 }
 
 /// The calls that may fail for good. If the driver will never pop a context, end a capture, or
-/// destroy an event or a graph, those stay behind whatever we do.
+/// destroy an event, a graph or pinned memory, those stay behind whatever we do.
 pub fn lasting_faults() -> Calls {
-    Calls::all() - Calls::CONTEXT - Calls::EVENT - Calls::CAPTURE - Calls::GRAPH
+    Calls::all()
+        - Calls::CONTEXT
+        - Calls::EVENT
+        - Calls::CAPTURE
+        - Calls::GRAPH
+        - Calls::HOST_MEMORY
 }
 
 /// Runs `work` on a thread that then exits.
@@ -182,4 +197,10 @@ pub fn try_launch(graph: &Graph) -> Result<()> {
 #[track_caller]
 pub fn launch(graph: &Graph) {
     try_launch(graph).unwrap();
+}
+
+#[allow(unsafe_code)]
+pub fn sleep(pool: &Pool, contents: Contents) -> Result<()> {
+    // SAFETY: the simulated driver touches no memory.
+    unsafe { pool.sleep(contents) }
 }

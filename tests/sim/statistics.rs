@@ -21,6 +21,9 @@ fn exercise(rig: &Rig) {
         (rig.cycle(MIB, &lane), rig.cublas_workspace(HANDLE, &lane.stream).unwrap())
     });
     rig.release_cublas_workspaces(HANDLE);
+    let pool = rig.pool("a").build().unwrap();
+    let sleeper = rig.take_in(&pool, MIB, &lane);
+    sleep(&pool, cuvmm::Contents::Discard).and_then(|()| rig.free(sleeper)).unwrap();
     rig.cycle(GIB, &user);
     rig.cycle(2 * GIB, &lane);
     rig.trim().unwrap();
@@ -120,7 +123,7 @@ fn the_table_accounts_for_every_physical_byte() {
 + rounding                          80.00 MiB    4.5%
 + pending frees                    128.00 MiB    7.3%
 + free in partly used chunks        24.00 MiB    1.4%
-+ free in the pools of graphs       64.00 MiB    3.6%
++ free, and kept in place           64.00 MiB    3.6%
 + cache, which a trim gives back   256.00 MiB   14.5%
 = physical                           1.72 GiB  100.0%";
     assert_eq!(rig.stats().breakdown.to_string(), table);

@@ -9,6 +9,7 @@ use cudarc::driver::CudaStream;
 
 use super::storage::Storage;
 use super::view::{View, ViewMut};
+use crate::allocator::Export;
 use crate::error::Result;
 
 /// Elements of `T` in device memory, freed on drop. [`StreamAllocator`] makes them.
@@ -26,6 +27,11 @@ use crate::error::Result;
 ///
 /// A copy to another device doesn't name its stream to the source either. After one, make the
 /// source's own stream `join` the stream of the copy.
+///
+/// # Asleep
+///
+/// While its pool [sleeps](crate::Pool::sleep), a copy, launch or loan fails. After a failed copy,
+/// the context's next call fails too, with `CUDA_ERROR_NOT_MAPPED`.
 ///
 /// [`StreamAllocator`]: crate::StreamAllocator
 pub struct Buffer<T> {
@@ -62,6 +68,11 @@ impl<T> Buffer<T> {
     /// makes no stream wait for another.
     pub fn record_stream(&self, stream: &Arc<CudaStream>) -> Result<()> {
         self.storage.record_stream(stream)
+    }
+
+    /// [`Allocator::export`](crate::Allocator::export) for the buffer's block.
+    pub fn export(&self) -> Result<Export> {
+        self.storage.export()
     }
 
     /// All of it, to read.

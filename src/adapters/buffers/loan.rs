@@ -17,6 +17,7 @@ struct Loan<T>(ManuallyDrop<CudaSlice<T>>);
 impl<T> Loan<T> {
     /// It must end before the borrow behind `view` does.
     fn of(view: View<'_, T>, access: Access) -> Result<Self> {
+        view.storage.require_awake()?;
         let stream = &view.storage.home.cuda;
         // The slice's events go on the buffer's stream, and none may cross the edge of a capture.
         if stream.context().is_event_tracking() && !view.storage.is_in_step_with_thread()? {

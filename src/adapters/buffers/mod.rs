@@ -18,7 +18,7 @@ use self::storage::{Home, Storage};
 pub use self::view::{View, ViewMut};
 use super::Graph;
 use super::cudarc::failure;
-use crate::allocator::{Allocator, Stream};
+use crate::allocator::{Allocator, Pool, Stream};
 use crate::error::{Error, Result};
 
 /// An allocator and a cudarc stream together: it makes [`Buffer`]s, under the names that
@@ -43,11 +43,22 @@ pub struct StreamAllocator(Arc<Home>);
 impl Allocator {
     /// Typed buffers on a stream of the device's primary context.
     pub fn on(&self, stream: &Arc<CudaStream>) -> Result<StreamAllocator> {
-        Ok(StreamAllocator(Arc::new(Home { cuda: stream.clone(), stream: self.stream(stream)? })))
+        StreamAllocator::new(self, stream, None)
+    }
+}
+
+impl Pool {
+    /// [`Allocator::on`], for buffers and captures in this pool. They keep it alive.
+    pub fn on(&self, stream: &Arc<CudaStream>) -> Result<StreamAllocator> {
+        StreamAllocator::new(self.allocator(), stream, Some(self.clone()))
     }
 }
 
 impl StreamAllocator {
+    fn new(allocator: &Allocator, cuda: &Arc<CudaStream>, pool: Option<Pool>) -> Result<Self> {
+        Ok(Self(Arc::new(Home { cuda: cuda.clone(), stream: allocator.stream(cuda)?, pool })))
+    }
+
     /// A buffer of `len` elements with undefined contents.
     ///
     /// # Safety
@@ -90,7 +101,7 @@ impl StreamAllocator {
         Ok(buffer)
     }
 
-    /// [`Allocator::capture`] on this stream.
+    /// [`Allocator::capture`] on this stream, or [`Pool::capture`] if this is a pool's.
     ///
     /// ```no_run
     /// # let stream = cudarc::driver::CudaContext::new(0)?.new_stream()?;
@@ -112,7 +123,10 @@ impl StreamAllocator {
         &self,
         work: impl FnOnce() -> Result<T, E>,
     ) -> Result<(Graph, T), E> {
-        self.allocator().capture(&self.0.stream, work)
+        match &self.0.pool {
+            Some(pool) => pool.capture(&self.0.stream, work),
+            None => self.allocator().capture(&self.0.stream, work),
+        }
     }
 
     /// The allocator, for its statistics or for other streams.
@@ -137,7 +151,10 @@ impl StreamAllocator {
     fn unwritten<T>(&self, len: usize) -> Result<Buffer<T>> {
         // A size that overflows is too large for any device, and is reported as that.
         let bytes = len.saturating_mul(size_of::<T>());
-        let block = self.allocator().allocate_aligned(bytes, align_of::<T>(), &self.0.stream)?;
+        let block = match &self.0.pool {
+            Some(pool) => pool.allocate_aligned(bytes, align_of::<T>(), &self.0.stream),
+            None => self.allocator().allocate_aligned(bytes, align_of::<T>(), &self.0.stream),
+        }?;
         Ok(Buffer::new(Storage::new(block, self.0.clone()), len))
     }
 }

@@ -11,7 +11,7 @@ use cudarc::driver::{CudaEvent, CudaStream, SyncOnDrop, sys};
 use super::order::{Access, Order};
 use super::visits::{Visitor, Visits};
 use crate::adapters::cudarc::failure;
-use crate::allocator::{Allocator, Stream};
+use crate::allocator::{Allocator, Export, Pool, Stream};
 use crate::block::Block;
 use crate::driver::{Device, Event, Outcome, RawEvent};
 use crate::error::{DriverError, Result, code};
@@ -28,6 +28,7 @@ pub(super) struct Home {
     /// First, so that `stream` has the last reference when it is dropped, and destroys it.
     pub cuda: Arc<CudaStream>,
     pub stream: Stream,
+    pub pool: Option<Pool>,
 }
 
 /// A stream that has used the buffer.
@@ -61,8 +62,35 @@ impl Storage {
         self.allocator().record_stream(&self.block, &self.allocator().stream(stream)?)
     }
 
+    pub fn export(&self) -> Result<Export> {
+        self.allocator().export(&self.block)
+    }
+
+    #[inline]
+    pub fn require_awake(&self) -> Result<()> {
+        if self.block.is_empty() {
+            return Ok(());
+        }
+        self.allocator().check_sleepers(|pools| pools.require_block_awake(self.block.id()))
+    }
+
+    /// What cudarc gets for a use of `address` on `stream`. For a sleeping buffer that is null,
+    /// which the driver refuses at once, and an error for the context's next call.
+    pub fn hand_over<'a>(
+        &'a self,
+        address: u64,
+        stream: &'a CudaStream,
+        access: Access,
+    ) -> (u64, SyncOnDrop<'a>) {
+        if self.reports_sleep(stream) {
+            (0, NOTHING_AFTER)
+        } else {
+            (address, self.use_on(stream, access))
+        }
+    }
+
     /// Prepares for a use on `stream`. The result is to be dropped once that has been queued.
-    pub fn use_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
+    fn use_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
         self.try_use_on(stream, access).unwrap_or_else(|error| {
             // The use goes ahead whatever we say, so the host waits in place of what has failed.
             let is_cut_off = error.code == code::CAPTURE_ISOLATION;
@@ -91,11 +119,23 @@ impl Storage {
     /// one that this thread is capturing.
     pub fn use_unseen(&self, access: Access) {
         let stream = &*self.home.cuda;
+        if self.reports_sleep(stream) {
+            return;
+        }
         if !self.may_be_captured() || !self.allocator().lock().hold_for_this_thread(self.block.id())
         {
             return drop(self.use_on(stream, access));
         }
         let _ = self.order_capture(stream, access).map_err(|error| report(error, stream));
+    }
+
+    fn reports_sleep(&self, stream: &CudaStream) -> bool {
+        let is_asleep = self.require_awake().is_err();
+        if is_asleep {
+            let error = cudarc::driver::DriverError(sys::CUresult::CUDA_ERROR_NOT_MAPPED);
+            stream.context().record_err::<()>(Err(error));
+        }
+        is_asleep
     }
 
     fn try_use_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> Outcome<SyncOnDrop<'a>> {

@@ -26,7 +26,7 @@ macro_rules! readable {
 
         impl<T> DevicePtr<T> for $type {
             fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-                (self.address(), self$(.$fields)?.storage.use_on(stream, Access::Read))
+                self$(.$fields)?.storage.hand_over(self.address(), stream, Access::Read)
             }
         }
 
@@ -44,7 +44,7 @@ macro_rules! writable {
     ($type:ty $(, $fields:ident)?) => {
         impl<T> DevicePtrMut<T> for $type {
             fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
-                (self.address(), self$(.$fields)?.storage.use_on(stream, Access::Write))
+                self$(.$fields)?.storage.hand_over(self.address(), stream, Access::Write)
             }
         }
 

@@ -1,22 +1,26 @@
 //! The binding to the real driver.
 //!
-//! Host memory reaches the driver only as references to locals. Handles are valid by the terms of
+//! Host memory reaches the driver only as references to locals, or as its own pinned memory.
+//! Handles are valid by the terms of
 //! [`Driver`], and the driver checks device addresses itself.
 
 #![allow(unsafe_code)]
 
+mod chunks;
 mod symbols;
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint};
+use std::ptr;
 use std::sync::{Arc, OnceLock};
-use std::{mem, ptr};
 
 use cudarc::driver::sys;
 
+use self::chunks::{ChunkProperties, location};
 use self::symbols::{LIBRARY_NAMES, Symbols};
 use super::{
-    Attribute, CaptureId, CaptureMode, Driver, Granularity, Outcome, RawChunk, RawContext,
-    RawEvent, RawExecutable, RawGraph, RawStream,
+    Attribute, BorrowedDescriptor, CaptureId, CaptureMode, ChunkFlags, Descriptor, Direction,
+    Driver, Granularity, Outcome, RawChunk, RawContext, RawEvent, RawExecutable, RawGraph, RawHost,
+    RawStream,
 };
 use crate::error::{Result, code};
 use crate::units::{Address, Span};
@@ -33,20 +37,6 @@ pub(crate) fn load() -> Result<Arc<dyn Driver>> {
     Ok(LOADED.get_or_init(|| Arc::new(Cuda(symbols))).clone())
 }
 
-fn location(device: usize) -> sys::CUmemLocation {
-    let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
-    // SAFETY: in every version the struct is the type and then an `int`, which newer bindings wrap
-    // in a union under another name. `transmute` checks the size.
-    unsafe { mem::transmute([kind as c_int, device as c_int]) }
-}
-
-fn chunk_properties(device: usize) -> sys::CUmemAllocationProp {
-    // SAFETY: zero is a valid value of every field, and the driver's default for each.
-    let defaults = unsafe { mem::zeroed() };
-    let type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-    sys::CUmemAllocationProp { type_, location: location(device), ..defaults }
-}
-
 impl Cuda {
     fn device(&self, ordinal: usize) -> Outcome<sys::CUdevice> {
         let mut device = 0;
@@ -54,10 +44,10 @@ impl Cuda {
         unsafe { self.0.cuDeviceGet(&mut device, ordinal as c_int) }.map(|()| device)
     }
 
-    fn attribute(&self, device: usize, name: sys::CUdevice_attribute) -> Outcome<c_int> {
+    fn attribute(&self, device: usize, name: c_uint) -> Outcome<c_int> {
         let (device, mut value) = (self.device(device)?, 0);
         // SAFETY: writes to a local.
-        unsafe { self.0.cuDeviceGetAttribute(&mut value, name as _, device) }.map(|()| value)
+        unsafe { self.0.cuDeviceGetAttribute(&mut value, name, device) }.map(|()| value)
     }
 }
 
@@ -101,18 +91,34 @@ impl Driver for Cuda {
         Ok(String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or(&[])).into())
     }
 
+    fn device_uuid(&self, device: usize) -> Outcome<u128> {
+        let (device, mut uuid) = (self.device(device)?, [0; 16]);
+        // SAFETY: writes to a local. `_v2`, from driver 11.4, tells a card's partitions apart.
+        unsafe {
+            if self.0.has("cuDeviceGetUuid_v2") {
+                self.0.cuDeviceGetUuid_v2(&mut uuid, device)
+            } else {
+                self.0.cuDeviceGetUuid(&mut uuid, device)
+            }
+        }?;
+        Ok(u128::from_be_bytes(uuid))
+    }
+
     fn has(&self, device: usize, attribute: Attribute) -> Outcome<bool> {
-        use sys::CUdevice_attribute as Names;
+        // By number, since older bindings lack some of the names.
         let name = match attribute {
-            Attribute::Vmm => Names::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
-            Attribute::Integrated => Names::CU_DEVICE_ATTRIBUTE_INTEGRATED,
+            Attribute::Vmm => 102,
+            Attribute::Integrated => 18,
+            Attribute::Descriptors => 103,
+            Attribute::Rdma => 110,
+            Attribute::Fabric => 128,
         };
         Ok(self.attribute(device, name)? != 0)
     }
 
     fn compute_major(&self, device: usize) -> Outcome<u32> {
         let name = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
-        Ok(self.attribute(device, name)?.max(0) as u32)
+        Ok(self.attribute(device, name as _)?.max(0) as u32)
     }
 
     fn retain_primary_context(&self, device: usize) -> Outcome<RawContext> {
@@ -183,7 +189,7 @@ impl Driver for Cuda {
             Granularity::Minimum => Flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM,
             Granularity::Recommended => Flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED,
         };
-        let (properties, mut bytes) = (chunk_properties(device), 0);
+        let (properties, mut bytes) = (ChunkProperties::new(device, ChunkFlags::default()), 0);
         // SAFETY: reads one local and writes to another.
         unsafe { self.0.cuMemGetAllocationGranularity(&mut bytes, &properties, kind as _) }?;
         Ok(bytes)
@@ -200,10 +206,18 @@ impl Driver for Cuda {
         unsafe { self.0.cuMemAddressFree(span.start.0, span.len()) }
     }
 
-    fn create_chunk(&self, device: usize, len: usize) -> Outcome<RawChunk> {
-        let (properties, mut chunk) = (chunk_properties(device), 0);
+    fn create_chunk(&self, device: usize, len: usize, flags: ChunkFlags) -> Outcome<RawChunk> {
+        let (properties, mut chunk) = (ChunkProperties::new(device, flags), 0);
         // SAFETY: reads one local and writes to another.
         unsafe { self.0.cuMemCreate(&mut chunk, len, &properties, 0) }.map(|()| RawChunk(chunk))
+    }
+
+    fn export_chunk(&self, chunk: RawChunk) -> Outcome<Descriptor> {
+        chunks::export(&self.0, chunk)
+    }
+
+    fn import_chunk(&self, descriptor: BorrowedDescriptor<'_>) -> Outcome<RawChunk> {
+        chunks::import(&self.0, descriptor)
     }
 
     fn release_chunk(&self, chunk: RawChunk) -> Outcome {
@@ -239,7 +253,28 @@ impl Driver for Cuda {
         unsafe { self.0.cuMemFree(base.0) }
     }
 
-    #[cfg(feature = "cli")]
+    fn allocate_host(&self, len: usize) -> Outcome<RawHost> {
+        let mut base = ptr::null_mut();
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuMemHostAlloc(&mut base, len, 0) }.map(|()| RawHost(base as usize))
+    }
+
+    fn free_host(&self, base: RawHost) -> Outcome {
+        // SAFETY: the address came from `allocate_host`, and this is its last use.
+        unsafe { self.0.cuMemFreeHost(base.0 as _) }
+    }
+
+    fn copy(&self, way: Direction, span: Span, host: RawHost, stream: RawStream) -> Outcome {
+        let (device, len, stream) = (span.start.0, span.len(), stream.0 as _);
+        // SAFETY: the stream is live, and so are the host's bytes, to which nobody has a reference.
+        unsafe {
+            match way {
+                Direction::ToHost => self.0.cuMemcpyDtoHAsync(host.0 as _, device, len, stream),
+                Direction::ToDevice => self.0.cuMemcpyHtoDAsync(device, host.0 as _, len, stream),
+            }
+        }
+    }
+
     fn create_stream(&self) -> Outcome<RawStream> {
         let (flags, mut stream) = (sys::CUstream_flags::CU_STREAM_NON_BLOCKING, ptr::null_mut());
         // SAFETY: writes to a local.
@@ -247,10 +282,14 @@ impl Driver for Cuda {
         Ok(RawStream(stream as usize))
     }
 
-    #[cfg(feature = "cli")]
     fn destroy_stream(&self, stream: RawStream) -> Outcome {
         // SAFETY: the stream is live, and this is its last use.
         unsafe { self.0.cuStreamDestroy(stream.0 as _) }
+    }
+
+    fn wait_for_stream(&self, stream: RawStream) -> Outcome {
+        // SAFETY: the stream is live.
+        unsafe { self.0.cuStreamSynchronize(stream.0 as _) }
     }
 
     fn stream_context(&self, stream: RawStream) -> Outcome<RawContext> {

@@ -5,14 +5,15 @@
 //! be undefined behaviour.
 
 use std::error::Error as _;
-use std::ffi::{c_char, c_int, c_uint, c_ulonglong};
+use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 
 use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdeviceptr, CUevent, CUgraph, CUgraphExec, CUgraphNode, CUmemAccessDesc,
-    CUmemAllocationProp, CUmemGenericAllocationHandle, CUstream,
+    CUmemGenericAllocationHandle, CUstream,
 };
 use libloading::Library;
 
+use super::chunks::ChunkProperties;
 use crate::driver::Outcome;
 use crate::error::{DriverError, Error, Result, code};
 
@@ -29,7 +30,7 @@ macro_rules! functions {
         }
 
         #[allow(non_snake_case)]
-        #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+        #[cfg_attr(any(windows, not(feature = "cli")), allow(dead_code))]
         impl Symbols {
             fn find(library: &'static Library) -> Self {
                 Self {$($name: {
@@ -66,6 +67,8 @@ functions! {
     cuDeviceGetCount(count: *mut c_int);
     cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
     cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
+    cuDeviceGetUuid(uuid: *mut [u8; 16], device: CUdevice);
+    cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: CUdevice);
     cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: CUdevice);
 
     cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
@@ -79,16 +82,22 @@ functions! {
     cuCtxEnablePeerAccess(owner: CUcontext, flags: c_uint);
     cuMemGetInfo as "cuMemGetInfo_v2" (free: *mut usize, total: *mut usize);
 
-    cuMemGetAllocationGranularity(bytes: *mut usize, of: *const CUmemAllocationProp, kind: c_uint);
+    cuMemGetAllocationGranularity(bytes: *mut usize, of: *const ChunkProperties, kind: c_uint);
     cuMemAddressReserve(
         start: *mut CUdeviceptr, len: usize, align: usize, hint: CUdeviceptr, flags: c_ulonglong
     );
     cuMemAddressFree(start: CUdeviceptr, len: usize);
     cuMemCreate(
         chunk: *mut CUmemGenericAllocationHandle, len: usize,
-        properties: *const CUmemAllocationProp, flags: c_ulonglong
+        properties: *const ChunkProperties, flags: c_ulonglong
     );
     cuMemRelease(chunk: CUmemGenericAllocationHandle);
+    cuMemExportToShareableHandle(
+        shareable: *mut c_void, chunk: CUmemGenericAllocationHandle, kind: c_uint, flags: c_ulonglong
+    );
+    cuMemImportFromShareableHandle(
+        chunk: *mut CUmemGenericAllocationHandle, shareable: *mut c_void, kind: c_uint
+    );
     cuMemMap(
         start: CUdeviceptr, len: usize, offset: usize,
         chunk: CUmemGenericAllocationHandle, flags: c_ulonglong
@@ -99,8 +108,18 @@ functions! {
     cuMemAlloc as "cuMemAlloc_v2" (base: *mut CUdeviceptr, len: usize);
     cuMemFree as "cuMemFree_v2" (base: CUdeviceptr);
 
+    cuMemHostAlloc(base: *mut *mut c_void, len: usize, flags: c_uint);
+    cuMemFreeHost(base: *mut c_void);
+    cuMemcpyDtoHAsync as "cuMemcpyDtoHAsync_v2" (
+        to: *mut c_void, from: CUdeviceptr, len: usize, stream: CUstream
+    );
+    cuMemcpyHtoDAsync as "cuMemcpyHtoDAsync_v2" (
+        to: CUdeviceptr, from: *const c_void, len: usize, stream: CUstream
+    );
+
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     cuStreamDestroy as "cuStreamDestroy_v2" (stream: CUstream);
+    cuStreamSynchronize(stream: CUstream);
     cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
     cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
 

@@ -5,8 +5,9 @@ use std::sync::PoisonError;
 use super::queues::{Position, QueueId};
 use super::{Answer, Calls, Refusal, SimDriver, State, require};
 use crate::driver::{
-    Attribute, CaptureId, CaptureMode, Driver, Granularity, Outcome, RawChunk, RawContext,
-    RawEvent, RawExecutable, RawGraph, RawStream,
+    Attribute, BorrowedDescriptor, CaptureId, CaptureMode, ChunkFlags, Descriptor, Direction,
+    Driver, Granularity, Outcome, RawChunk, RawContext, RawEvent, RawExecutable, RawGraph, RawHost,
+    RawStream,
 };
 use crate::error::DriverError;
 use crate::error::code::{
@@ -78,7 +79,7 @@ impl SimDriver {
         if (Calls::CAPTURE_QUERY | Calls::CAPTURE | Calls::GRAPH).contains(kind) {
             self.require_captures()?;
         }
-        if Calls::VMM.contains(kind) {
+        if Calls::VMM.intersects(kind) {
             require(self.0.config.has_vmm_symbols(), NOT_FOUND, "the library lacks this symbol")?;
             require(self.0.config.vmm_attribute, NOT_SUPPORTED, "the device lacks support")?;
         }
@@ -127,10 +128,17 @@ impl Driver for SimDriver {
         self.call(Calls::DEVICE_INFO, "cuDeviceGetName", |_| Ok("a simulated device".into()))
     }
 
+    fn device_uuid(&self, device: usize) -> Outcome<u128> {
+        self.call(Calls::DEVICE_INFO, "cuDeviceGetUuid", |_| Ok(device as u128))
+    }
+
     fn has(&self, _device: usize, attribute: Attribute) -> Outcome<bool> {
         self.call(Calls::DEVICE_INFO, "cuDeviceGetAttribute", |_| match attribute {
             Attribute::Vmm => Ok(self.0.config.vmm_attribute),
             Attribute::Integrated => Ok(self.0.config.integrated),
+            Attribute::Descriptors => Ok(self.0.config.descriptors),
+            Attribute::Fabric => Ok(self.0.config.fabric),
+            Attribute::Rdma => Ok(self.0.config.rdma),
         })
     }
 
@@ -222,10 +230,20 @@ impl Driver for SimDriver {
         })
     }
 
-    fn create_chunk(&self, device: usize, len: usize) -> Outcome<RawChunk> {
-        self.call(Calls::CREATE, "cuMemCreate", |state| {
-            state.memory.create(&self.0.config, device, len)
+    fn create_chunk(&self, device: usize, len: usize, flags: ChunkFlags) -> Outcome<RawChunk> {
+        let mut kind = Calls::CREATE;
+        kind.set(Calls::FABRIC_CREATE, flags.fabric);
+        self.call(kind, "cuMemCreate", |state| {
+            state.memory.create(&self.0.config, device, len, flags)
         })
+    }
+
+    fn export_chunk(&self, chunk: RawChunk) -> Outcome<Descriptor> {
+        self.call(Calls::SHARE, "cuMemExportToShareableHandle", |state| state.export(chunk))
+    }
+
+    fn import_chunk(&self, descriptor: BorrowedDescriptor<'_>) -> Outcome<RawChunk> {
+        self.call(Calls::SHARE, "cuMemImportFromShareableHandle", |state| state.import(descriptor))
     }
 
     fn release_chunk(&self, chunk: RawChunk) -> Outcome {
@@ -237,7 +255,9 @@ impl Driver for SimDriver {
     }
 
     fn set_access(&self, span: Span, device: usize) -> Outcome {
-        self.call(Calls::SET_ACCESS, "cuMemSetAccess", |state| {
+        let mut kind = Calls::SET_ACCESS;
+        kind.set(Calls::RDMA_ACCESS, self.state().memory.has_rdma_in(span));
+        self.call(kind, "cuMemSetAccess", |state| {
             state.memory.set_access(&self.0.config, span, device)
         })
     }
@@ -266,16 +286,34 @@ impl Driver for SimDriver {
         .map(|end| self.wait_for(&end))
     }
 
-    #[cfg(feature = "cli")]
+    fn allocate_host(&self, len: usize) -> Outcome<RawHost> {
+        self.call_in_context(Calls::HOST_MEMORY, "cuMemHostAlloc", |it, _| it.allocate_host(len))
+    }
+
+    fn free_host(&self, base: RawHost) -> Outcome {
+        self.call_in_context(Calls::HOST_MEMORY, "cuMemFreeHost", |state, _| state.free_host(base))
+    }
+
+    fn copy(&self, way: Direction, span: Span, host: RawHost, stream: RawStream) -> Outcome {
+        self.call_on(Calls::COPY, "cuMemcpyAsync", stream, |it, id| it.copy(way, span, host, id))
+    }
+
     fn create_stream(&self) -> Outcome<RawStream> {
         self.call_in_context(Calls::STREAM, "cuStreamCreate", |state, device| {
             Ok(state.queues.create_stream(device))
         })
     }
 
-    #[cfg(feature = "cli")]
     fn destroy_stream(&self, stream: RawStream) -> Outcome {
         self.call(Calls::STREAM, "cuStreamDestroy", |state| state.queues.destroy_stream(stream))
+    }
+
+    fn wait_for_stream(&self, stream: RawStream) -> Outcome {
+        self.call_on(Calls::SYNCHRONIZE, "cuStreamSynchronize", stream, |state, id| {
+            state.captures.require_relaxed()?;
+            state.captures.require_outside(id).map(|()| state.queues.end(id))
+        })
+        .map(|end| self.wait_for(&end))
     }
 
     fn stream_context(&self, stream: RawStream) -> Outcome<RawContext> {

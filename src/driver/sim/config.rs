@@ -19,6 +19,9 @@ pub struct SimConfig {
     pub(super) vmm_attribute: bool,
     pub(super) integrated: bool,
     pub(super) peer_access: bool,
+    pub(super) descriptors: bool,
+    pub(super) fabric: bool,
+    pub(super) rdma: bool,
     pub(super) max_reservation: usize,
 }
 
@@ -35,6 +38,9 @@ impl Default for SimConfig {
             vmm_attribute: true,
             integrated: false,
             peer_access: true,
+            descriptors: true,
+            fabric: false,
+            rdma: true,
             max_reservation: MAX_BYTES,
         }
     }
@@ -86,6 +92,17 @@ impl SimConfig {
     /// Whether the devices can be given access to one another's memory.
     pub fn peer_access(self, peer_access: bool) -> Self {
         Self { peer_access, ..self }
+    }
+
+    /// Whether chunks can be made exportable, as descriptors and as fabric handles. The default is
+    /// the first alone.
+    pub fn handle_types(self, descriptors: bool, fabric: bool) -> Self {
+        Self { descriptors, fabric, ..self }
+    }
+
+    /// Whether chunks can be made RDMA-capable.
+    pub fn rdma(self, rdma: bool) -> Self {
+        Self { rdma, ..self }
     }
 
     /// The largest address range that one call can reserve.

@@ -26,6 +26,15 @@ impl Contents {
         }
     }
 
+    /// The two don't overlap. What was never written stays so in the copy.
+    pub fn copy(&mut self, from: Span, to: Address) {
+        self.erase(Span::at(to, from.len()));
+        for (old, value) in self.overlapping(from).collect::<Vec<_>>() {
+            let part = old.overlap(from).map(|it| Span::at(to + (it.start - from.start), it.len()));
+            self.0.extend(part.map(|part| (part.start, (part.end, value))));
+        }
+    }
+
     pub fn holds(&self, span: Span, value: u64) -> bool {
         let matching = self.overlapping(span).filter(|&(_, held)| held == value);
         matching.filter_map(|(old, _)| old.overlap(span)).map(Span::len).sum::<usize>()

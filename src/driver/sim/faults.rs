@@ -6,8 +6,8 @@ bitflags::bitflags! {
     pub struct Calls: u32 {
         /// `cuInit`.
         const INIT = 1;
-        /// Asking for the driver's version, the number of devices, or a device's name, attributes
-        /// or peers.
+        /// Asking for the driver's version, the number of devices, or a device's name, identity,
+        /// attributes or peers.
         const DEVICE_INFO = 1 << 1;
         /// Retaining, releasing, pushing and popping a context, giving it peer access, and setting
         /// the thread's capture mode.
@@ -40,7 +40,7 @@ bitflags::bitflags! {
         const EVENT = 1 << 15;
         /// `cuEventQuery`.
         const QUERY = 1 << 16;
-        /// `cuEventSynchronize` and `cuCtxSynchronize`.
+        /// Waiting for an event, a stream or a context.
         const SYNCHRONIZE = 1 << 17;
         /// `cuStreamIsCapturing`.
         const CAPTURE_QUERY = 1 << 18;
@@ -48,11 +48,21 @@ bitflags::bitflags! {
         const CAPTURE = 1 << 19;
         /// Instantiating, launching and destroying a graph.
         const GRAPH = 1 << 20;
+        /// `cuMemHostAlloc` and `cuMemFreeHost`.
+        const HOST_MEMORY = 1 << 21;
+        /// Copies to and from the host.
+        const COPY = 1 << 22;
+        /// Exporting and importing a chunk.
+        const SHARE = 1 << 23;
+        /// The calls of `cuMemSetAccess` that are on an RDMA-capable chunk.
+        const RDMA_ACCESS = 1 << 24;
+        /// The calls of `cuMemCreate` that ask for a fabric handle.
+        const FABRIC_CREATE = 1 << 25;
 
         /// The calls that came with driver 10.2.
         const VMM = Self::GRANULARITY.bits() | Self::RESERVE.bits() | Self::ADDRESS_FREE.bits()
             | Self::CREATE.bits() | Self::RELEASE.bits()
-            | Self::MAP.bits() | Self::SET_ACCESS.bits() | Self::UNMAP.bits();
+            | Self::MAP.bits() | Self::SET_ACCESS.bits() | Self::UNMAP.bits() | Self::SHARE.bits();
     }
 }
 
@@ -91,7 +101,7 @@ impl Fault {
 
     /// Counts a call, and gives the code if it is to fail.
     pub(super) fn strike(&mut self, call: Calls) -> Option<u32> {
-        if !self.calls.contains(call) {
+        if !self.calls.intersects(call) {
             return None;
         }
         if self.spared > 0 {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::contents::Contents;
 use super::{Answer, Ledger, Refusal, SimConfig, require};
-use crate::driver::RawChunk;
+use crate::driver::{ChunkFlags, RawChunk};
 use crate::error::code::{
     INVALID_HANDLE, INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, PEER_ALREADY_ENABLED,
 };
@@ -21,9 +21,11 @@ struct Chunk {
     device: usize,
     /// Its bytes, in a space of their own where no place is used twice.
     physical: Span,
-    /// One for the handle and one for each mapping. The memory goes with the last.
+    /// One for each handle and one for each mapping. The memory goes with the last.
     references: usize,
-    has_handle: bool,
+    /// Each import gives the same handle again, to be released again.
+    handles: usize,
+    flags: ChunkFlags,
 }
 
 struct Mapping {
@@ -59,6 +61,8 @@ impl Memory {
             reservations: self.reservations.len(),
             address_bytes: self.reservations.iter().map(|span| span.len()).sum(),
             mappings: self.mappings.len() - self.segments,
+            rdma_bytes: self.bytes_with(|flags| flags.rdma),
+            fabric_bytes: self.bytes_with(|flags| flags.fabric),
             ..Ledger::default()
         }
     }
@@ -87,21 +91,54 @@ impl Memory {
         require(self.reservations.remove(&span), INVALID_VALUE, "not a whole reservation")
     }
 
-    pub fn create(&mut self, config: &SimConfig, device: usize, len: usize) -> Answer<RawChunk> {
+    pub fn create(
+        &mut self,
+        config: &SimConfig,
+        device: usize,
+        len: usize,
+        flags: ChunkFlags,
+    ) -> Answer<RawChunk> {
         require_granules(config, len)?;
-        self.take_memory(config, device, len)
+        let asked = [flags.descriptors, flags.fabric, flags.rdma];
+        let mut abilities = asked.into_iter().zip([config.descriptors, config.fabric, config.rdma]);
+        require(abilities.all(|(asked, has)| has || !asked), NOT_SUPPORTED, "a flag is lacking")?;
+        self.take_memory(config, device, len, flags)
+    }
+
+    pub fn flags_of(&mut self, handle: RawChunk) -> Answer<ChunkFlags> {
+        Ok(self.live_chunk(handle)?.flags)
+    }
+
+    pub fn has_rdma_in(&self, span: Span) -> bool {
+        self.mappings_in(span).any(|(_, mapping)| self.chunks[&mapping.chunk].flags.rdma)
+    }
+
+    pub fn exists(&self, handle: RawChunk) -> bool {
+        self.chunks.contains_key(&handle)
+    }
+
+    /// `None` if the chunk has gone.
+    pub fn add_handle(&mut self, handle: RawChunk) -> Option<RawChunk> {
+        let chunk = self.chunks.get_mut(&handle)?;
+        (chunk.handles, chunk.references) = (chunk.handles + 1, chunk.references + 1);
+        Some(handle)
     }
 
     pub fn release(&mut self, handle: RawChunk) -> Answer {
-        self.live_chunk(handle)?.has_handle = false;
-        self.counts.released += 1;
+        let chunk = self.live_chunk(handle)?;
+        chunk.handles -= 1;
+        self.counts.released += u64::from(chunk.handles == 0);
         self.drop_reference(handle);
         Ok(())
     }
 
     pub fn map(&mut self, config: &SimConfig, span: Span, handle: RawChunk) -> Answer {
-        let is_whole = self.live_chunk(handle)?.physical.len() == span.len();
-        require(is_whole, NOT_SUPPORTED, "not the whole chunk")?;
+        let Chunk { physical, flags, .. } = *self.live_chunk(handle)?;
+        // An importer has no other way to learn that a size is wrong.
+        if physical.len() != span.len() && flags.descriptors {
+            return Err(Refusal::blameless(NOT_SUPPORTED));
+        }
+        require(physical.len() == span.len(), NOT_SUPPORTED, "not the whole chunk")?;
         let is_aligned = span.start.0.is_multiple_of(config.minimum_granularity as u64);
         require(is_aligned, INVALID_VALUE, "unaligned")?;
         let is_reserved = self.reservations.iter().any(|reserved| reserved.contains(span));
@@ -150,7 +187,7 @@ impl Memory {
     ) -> Answer<Address> {
         require(len > 0, INVALID_VALUE, "size 0")?;
         let span = self.take_addresses(len, SEGMENT_ALIGN)?;
-        let chunk = self.take_memory(config, device, len)?;
+        let chunk = self.take_memory(config, device, len, ChunkFlags::default())?;
         let mapping = Mapping { end: span.end, chunk, access: vec![device], is_segment: true };
         self.mappings.insert(span.start, mapping);
         self.segments += 1;
@@ -167,7 +204,7 @@ impl Memory {
         self.release(chunk).map(|()| Span { start: base, end })
     }
 
-    /// The physical bytes that `device` reaches through `span`, or why it can't.
+    /// The physical bytes that `device` reaches through `span`, last first, or why it can't.
     pub fn resolve(&self, span: Span, device: usize) -> Result<Vec<Span>, &'static str> {
         let mut pieces = Vec::new();
         for (mapped, mapping) in self.mappings_in(span) {
@@ -187,6 +224,19 @@ impl Memory {
         if is_mapped { Ok(pieces) } else { Err("it is not mapped") }
     }
 
+    /// A place in the space of contents.
+    pub fn take_physical(&mut self, len: usize) -> Answer<Span> {
+        let span =
+            Span::checked(self.physical_used, len).ok_or(Refusal::blameless(OUT_OF_MEMORY))?;
+        self.physical_used = span.end.0;
+        Ok(span)
+    }
+
+    fn bytes_with(&self, is_chosen: fn(ChunkFlags) -> bool) -> usize {
+        let chosen = self.chunks.values().filter(|chunk| is_chosen(chunk.flags));
+        chosen.map(|chunk| chunk.physical.len()).sum()
+    }
+
     /// The mappings that overlap `span`, highest first.
     fn mappings_in(&self, span: Span) -> impl Iterator<Item = (Span, &Mapping)> {
         let below_end = self.mappings.range(..span.end).rev();
@@ -202,7 +252,7 @@ impl Memory {
     }
 
     fn live_chunk(&mut self, handle: RawChunk) -> Answer<&mut Chunk> {
-        let chunk = self.chunks.get_mut(&handle).filter(|chunk| chunk.has_handle);
+        let chunk = self.chunks.get_mut(&handle).filter(|chunk| chunk.handles > 0);
         chunk.ok_or_else(|| Refusal::rule(INVALID_HANDLE, "no such chunk"))
     }
 
@@ -214,16 +264,22 @@ impl Memory {
         Ok(span)
     }
 
-    fn take_memory(&mut self, config: &SimConfig, device: usize, len: usize) -> Answer<RawChunk> {
-        let physical = Span::checked(self.physical_used, len)
-            .filter(|_| len <= self.free_bytes(config, device))
-            .ok_or(Refusal::blameless(OUT_OF_MEMORY))?;
-        self.physical_used = physical.end.0;
+    fn take_memory(
+        &mut self,
+        config: &SimConfig,
+        device: usize,
+        len: usize,
+        flags: ChunkFlags,
+    ) -> Answer<RawChunk> {
+        if len > self.free_bytes(config, device) {
+            return Err(Refusal::blameless(OUT_OF_MEMORY));
+        }
+        let physical = self.take_physical(len)?;
         *self.used_by_device.entry(device).or_default() += len;
         self.physical.add(len);
         self.counts.created += 1;
         let handle = RawChunk(self.counts.created);
-        self.chunks.insert(handle, Chunk { device, physical, references: 1, has_handle: true });
+        self.chunks.insert(handle, Chunk { device, physical, references: 1, handles: 1, flags });
         Ok(handle)
     }
 

@@ -26,7 +26,9 @@ mod calls;
 mod captures;
 mod config;
 mod contents;
+mod descriptors;
 mod faults;
+mod host;
 mod memory;
 mod queues;
 mod stream;
@@ -40,7 +42,9 @@ use std::thread::{self, ThreadId};
 
 use self::captures::Captures;
 pub use self::config::SimConfig;
+use self::descriptors::Descriptors;
 pub use self::faults::{Calls, Fault};
+use self::host::Host;
 use self::memory::Memory;
 use self::queues::Queues;
 pub use self::stream::SimStream;
@@ -63,6 +67,8 @@ struct Shared {
 #[derive(Default)]
 struct State {
     memory: Memory,
+    host: Host,
+    descriptors: Descriptors,
     queues: Queues,
     captures: Captures,
     events: HashMap<RawEvent, SimEvent>,
@@ -84,6 +90,14 @@ struct State {
 pub struct Ledger {
     /// Bytes in chunks and `cuMemAlloc` segments.
     pub physical: Gauge,
+    /// The bytes of chunks that are RDMA-capable now.
+    pub rdma_bytes: usize,
+    /// The bytes of chunks that can have fabric handles now.
+    pub fabric_bytes: usize,
+    /// Bytes of pinned host memory.
+    pub pinned: Gauge,
+    /// Bytes copied to and from the host so far.
+    pub copied_bytes: usize,
     /// Calls on chunks and segments that succeeded. The driver can't tell a move.
     pub chunks: ChunkCounts,
     /// Address ranges reserved now.
@@ -114,7 +128,8 @@ impl Ledger {
     /// Whether nothing but streams is held. If not, once every allocator has gone, something
     /// leaked.
     pub fn is_empty(&self) -> bool {
-        let memory = self.physical.current + self.reservations + self.mappings;
+        let memory =
+            self.physical.current + self.pinned.current + self.reservations + self.mappings;
         memory + self.events + self.contexts + self.graphs + self.changed_modes == 0
     }
 }
@@ -166,6 +181,8 @@ impl SimDriver {
     pub fn ledger(&self) -> Ledger {
         let state = self.state();
         Ledger {
+            pinned: state.host.pinned,
+            copied_bytes: state.host.copied_bytes,
             events: state.events.len(),
             streams: state.queues.stream_count(),
             graphs: state.captures.graph_count(),

@@ -16,7 +16,11 @@ impl Bench {
     fn new() -> Self {
         let sim = SimDriver::new(SimConfig::default().device_bytes(64 * MIB));
         let reserved = Span::at(sim.reserve(32 * MIB, 0).unwrap(), 32 * MIB);
-        let bench = Self { chunk: sim.create_chunk(0, 8 * MIB).unwrap(), sim, reserved };
+        let bench = Self {
+            chunk: sim.create_chunk(0, 8 * MIB, Default::default()).unwrap(),
+            sim,
+            reserved,
+        };
         bench.map_at(0);
         bench
     }
@@ -58,8 +62,12 @@ impl Bench {
 fn refuses_each_broken_rule() {
     type Mistake = fn(&Bench) -> Outcome;
     let mistakes: [(Mistake, u32, &str); 14] = [
-        (|b| b.sim.create_chunk(0, 0).map(drop), INVALID_VALUE, "granules"),
-        (|b| b.sim.create_chunk(0, 3 * MIB).map(drop), INVALID_VALUE, "granules"),
+        (|b| b.sim.create_chunk(0, 0, Default::default()).map(drop), INVALID_VALUE, "granules"),
+        (
+            |b| b.sim.create_chunk(0, 3 * MIB, Default::default()).map(drop),
+            INVALID_VALUE,
+            "granules",
+        ),
         (|b| b.sim.map(b.mib(8, 2), b.chunk), NOT_SUPPORTED, "whole chunk"),
         (|b| b.sim.map(b.mib(9, 8), b.chunk), INVALID_VALUE, "unaligned"),
         (|b| b.sim.map(b.mib(6, 8), b.chunk), INVALID_VALUE, "over a mapping"),
@@ -85,8 +93,8 @@ fn refuses_each_broken_rule() {
 #[test]
 fn a_full_device_is_nobodys_fault() {
     let Bench { sim, .. } = Bench::new();
-    assert_eq!(sim.create_chunk(0, 58 * MIB).unwrap_err().code, OUT_OF_MEMORY);
-    assert!(sim.create_chunk(0, 56 * MIB).is_ok());
+    assert_eq!(sim.create_chunk(0, 58 * MIB, Default::default()).unwrap_err().code, OUT_OF_MEMORY);
+    assert!(sim.create_chunk(0, 56 * MIB, Default::default()).is_ok());
     assert!(sim.violations().is_empty());
 }
 
@@ -178,7 +186,7 @@ fn a_destroyed_streams_handle_is_refused_and_then_used_again() {
 #[test]
 fn a_fault_strikes_the_chosen_calls() {
     let sim = SimDriver::default();
-    let create = || sim.create_chunk(0, 2 * MIB).err().map(|error| error.code);
+    let create = || sim.create_chunk(0, 2 * MIB, Default::default()).err().map(|error| error.code);
     sim.inject(Fault::new(Calls::CREATE, 999).after(1).once());
     sim.init().unwrap();
     assert_eq!([create(), create(), create()], [None, Some(999), None]);

@@ -1,11 +1,11 @@
-use cuvmm::host::GraphPool;
+use cuvmm::host::Captures;
 use cuvmm::sim::{Calls, Fault, SimConfig};
 use cuvmm::{Allocator, Backend, Error};
 
 use super::HostRig;
 use crate::rig::*;
 
-fn captured<T>(pool: &mut GraphPool, lane: &Lane, work: impl FnOnce() -> T) -> T {
+fn captured<T>(pool: &mut Captures, lane: &Lane, work: impl FnOnce() -> T) -> T {
     pool.begin(&lane.stream).unwrap();
     lane.queue.begin_capture();
     let result = work();
@@ -19,19 +19,19 @@ fn a_pool_keeps_its_memory_until_a_launch_on_any_stream_has_run() {
     for backend in BACKENDS {
         let rig = HostRig::on(backend);
         let [origin, launcher] = [0; 2].map(|_| rig.lane());
-        let mut pool = rig.host.graph_pool();
+        let mut pool = rig.captures();
         let temporary = captured(&mut pool, &origin, || rig.cycle(GIB, &origin));
         rig.trim().unwrap();
         assert_ne!(rig.cycle(GIB, &origin), temporary);
         let segments = rig.snapshot().segments;
         assert_eq!(
             segments.iter().find(|it| it.address == temporary).map(|it| it.pool),
-            pool.number()
+            Some(pool.number())
         );
 
         launcher.queue.write(temporary, GIB, 7);
         drop(pool);
-        assert_eq!(rig.stats().graph_pool_bytes.current, GIB);
+        assert_eq!(rig.stats().kept_bytes.current, GIB);
         rig.trim().unwrap();
         assert_eq!((rig.held(), launcher.queue.queued()), (0, 0));
     }
@@ -41,7 +41,7 @@ fn a_pool_keeps_its_memory_until_a_launch_on_any_stream_has_run() {
 fn captures_on_different_streams_share_a_pool_and_forks_join_it() {
     let rig = HostRig::on(Backend::Vmm);
     let [first, second, fork] = [0; 3].map(|_| rig.lane());
-    let mut pool = rig.host.graph_pool();
+    let mut pool = rig.captures();
     let address = captured(&mut pool, &first, || rig.cycle(GIB, &first));
     let again = captured(&mut pool, &second, || {
         fork.queue.wait_for(&second.queue);
@@ -56,13 +56,13 @@ fn captures_on_different_streams_share_a_pool_and_forks_join_it() {
 fn two_captures_at_once_each_get_their_own_pool() {
     let rig = HostRig::on(Backend::Vmm);
     let lanes = [0; 2].map(|_| rig.lane());
-    let mut pools = [0; 2].map(|_| rig.host.graph_pool());
+    let mut pools = [0; 2].map(|_| rig.captures());
     pools.iter_mut().zip(&lanes).for_each(|(pool, lane)| pool.begin(&lane.stream).unwrap());
     lanes.iter().rev().for_each(|lane| lane.queue.begin_capture());
     for (pool, lane) in pools.iter_mut().zip(&lanes).rev() {
         let address = rig.cycle(GIB, lane);
         let segment = rig.snapshot().segments.into_iter().find(|it| it.address == address);
-        assert_eq!(segment.map(|it| it.pool), pool.number());
+        assert_eq!(segment.map(|it| it.pool), Some(pool.number()));
         assert!(lane.queue.end_capture());
         pool.end().unwrap();
     }
@@ -75,7 +75,7 @@ fn no_event_is_touched_between_the_announcement_and_the_end() {
     let rig = HostRig::on(Backend::Vmm);
     let [origin, other] = [0; 2].map(|_| rig.lane());
     let blocks = [&origin, &other].map(|lane| rig.take(GIB, lane));
-    let mut pool = rig.host.graph_pool();
+    let mut pool = rig.captures();
     pool.begin(&origin.stream).unwrap();
     // One that was tried would fail with the context lost.
     rig.sim.inject(Fault::new(Calls::EVENT, 700));
@@ -97,7 +97,7 @@ fn a_capture_can_wait_for_what_a_stream_with_many_fences_has_cached() {
         let _kept = rig.take(16 * MIB, &other);
     }
     rig.give(large, &origin);
-    captured(&mut rig.host.graph_pool(), &origin, || {
+    captured(&mut rig.captures(), &origin, || {
         rig.free(small).unwrap();
         rig.cycle(GIB, &origin);
     });
@@ -107,7 +107,7 @@ fn a_capture_can_wait_for_what_a_stream_with_many_fences_has_cached() {
 #[test]
 fn a_pool_keeps_the_older_blocks_that_any_of_its_captures_used() {
     let rig = HostRig::on(Backend::Vmm);
-    let (lane, mut pool) = (rig.lane(), rig.host.graph_pool());
+    let (lane, mut pool) = (rig.lane(), rig.captures());
     let (shared, consumed) = (rig.take(GIB, &lane), rig.take(GIB, &lane));
     captured(&mut pool, &lane, || rig.record_stream(&shared, &lane.stream).unwrap());
     captured(&mut pool, &lane, || [shared, consumed].map(|block| rig.give(block, &lane)));
@@ -120,7 +120,7 @@ fn a_pool_keeps_the_older_blocks_that_any_of_its_captures_used() {
 #[test]
 fn a_capture_that_fails_gives_its_memory_back() {
     let rig = HostRig::on(Backend::Vmm);
-    let (lane, mut pool) = (rig.lane(), rig.host.graph_pool());
+    let (lane, mut pool) = (rig.lane(), rig.captures());
     pool.begin(&lane.stream).unwrap();
     lane.queue.begin_capture();
     rig.cycle(GIB, &lane);
@@ -138,7 +138,7 @@ fn a_wait_for_the_device_reaches_unknown_streams_and_spares_known_captures() {
     let (lane, unknown) = (rig.lane(), rig.sim.stream(0).unwrap());
     let block = rig.allocate(MIB, &lane.stream).unwrap();
     unknown.write(block.address(), MIB, 1);
-    assert!(!captured(&mut rig.host.graph_pool(), &lane, || rig.host.wait_for_device().unwrap()));
+    assert!(!captured(&mut rig.captures(), &lane, || rig.host.wait_for_device().unwrap()));
     lane.queue.begin_capture();
     assert!(!rig.host.wait_for_device().unwrap());
     assert!(lane.queue.end_capture());
@@ -150,7 +150,7 @@ fn a_wait_for_the_device_reaches_unknown_streams_and_spares_known_captures() {
 fn calls_out_of_order_are_refused() {
     let rig = HostRig::on(Backend::Vmm);
     let [lane, other] = [0; 2].map(|_| rig.lane());
-    let [mut pool, mut second] = [0; 2].map(|_| rig.host.graph_pool());
+    let [mut pool, mut second] = [0; 2].map(|_| rig.captures());
     let why = |outcome: Result<(), Error>| outcome.unwrap_err().to_string();
     assert!(why(pool.end()).contains("in none"));
     assert!(why(pool.begin(&rig.default_stream())).contains("legacy"));

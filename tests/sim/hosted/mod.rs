@@ -6,7 +6,7 @@ mod streams;
 
 use std::ops::Deref;
 
-use cuvmm::host::Hosted;
+use cuvmm::host::{Captures, Hosted};
 use cuvmm::sim::{SimConfig, SimDriver};
 use cuvmm::{Allocator, Backend, Block, Builder};
 
@@ -26,6 +26,10 @@ impl HostRig {
 
     fn on(backend: Backend) -> Self {
         Self::new(SimConfig::default(), Allocator::builder().backend(backend))
+    }
+
+    fn captures(&self) -> Captures {
+        Captures::new(self.pool("graph").build().unwrap())
     }
 
     /// A block of `home`, which is idle, that `user` is still reading and was not recorded for.

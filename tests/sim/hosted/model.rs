@@ -3,7 +3,7 @@
 //! Such a program orders a block's stream after the block's other users only just before it writes
 //! to something newly allocated there. The simulated driver reports any race or early unmap.
 
-use cuvmm::host::GraphPool;
+use cuvmm::host::Captures;
 use cuvmm::sim::{SimConfig, SimStream};
 use cuvmm::{Allocator, Block, Error};
 use proptest::prelude::*;
@@ -83,7 +83,7 @@ struct Live {
 struct Program {
     live: Vec<Live>,
     /// Each with the address and size of its temporary.
-    graphs: Vec<(GraphPool, u64, usize)>,
+    graphs: Vec<(Captures, u64, usize)>,
     lanes: [Lane; LANES],
     serials: [usize; LANES],
     /// The reads of each lane's freed blocks that it has not waited for.
@@ -154,7 +154,7 @@ impl Program {
     }
 
     fn capture(&mut self, at: usize, bytes: usize, inside: Vec<Step>) {
-        let (lane, mut pool) = (self.lanes[at].clone(), self.rig.host.graph_pool());
+        let (lane, mut pool) = (self.lanes[at].clone(), self.rig.captures());
         pool.begin(&lane.stream).unwrap();
         lane.queue.begin_capture();
         self.captured = Some(at);

@@ -5,6 +5,7 @@
 
 mod graphs;
 mod history;
+mod pools;
 mod stats;
 mod steps;
 
@@ -13,6 +14,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use self::graphs::Captured;
+use self::pools::{Exported, Home, Named};
 use self::stats::{Extent, Shadow};
 use self::steps::*;
 use crate::rig::*;
@@ -25,6 +27,7 @@ struct Live {
     value: u64,
     origin: Origin,
     extent: Extent,
+    home: Home,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,6 +42,9 @@ enum Origin {
 struct Model {
     live: Vec<Live>,
     graphs: Vec<Captured>,
+    pools: Vec<Named>,
+    exports: Vec<Exported>,
+    general: Home,
     lanes: [Lane; LANES],
     machine: Machine,
     last_value: u64,
@@ -59,6 +65,9 @@ impl Model {
         Self {
             live: Vec::new(),
             graphs: Vec::new(),
+            pools: Vec::new(),
+            exports: Vec::new(),
+            general: Home::default(),
             lanes: [0; LANES].map(|_| rig.lane()),
             machine,
             last_value: 0,
@@ -76,13 +85,15 @@ impl Model {
             Step::Allocate { lane, bytes, align } => {
                 self.allocate(self.lanes[lane].clone(), bytes, align);
             }
-            Step::Free(_) | Step::Recycle(_) | Step::Share { .. } if self.live.is_empty() => {}
+            Step::Free(_) | Step::Recycle(_) | Step::Share { .. } | Step::ReadFromPeer(_)
+                if self.live.is_empty() => {}
             Step::Free(which) => drop(self.free(which.index(self.live.len()))),
             Step::Recycle(which) => {
                 let before = self.rig.stats().chunks;
                 let which = which.index(self.live.len());
                 let Live { origin, extent, .. } = self.live[which];
                 let is_plain = origin == Origin::Plain
+                    && self.live[which].home.is(&self.general)
                     && self.machine.rounded(extent.requested) <= extent.size
                     && self.machine.max_split_mib.is_none();
                 let (lane, bytes) = self.free(which);
@@ -100,8 +111,8 @@ impl Model {
             },
             Step::Share { block, lane } => {
                 let (which, user) = (block.index(self.live.len()), &self.lanes[lane]);
-                let Live { block, lane, value, origin, .. } = &mut self.live[which];
-                if *origin != Origin::Graph {
+                let Live { block, lane, value, origin, home, .. } = &mut self.live[which];
+                if *origin != Origin::Graph && !home.is_asleep() {
                     *origin = Origin::Shared;
                     self.rig.record_stream(block, &user.stream).unwrap();
                     user.queue.wait_for(&lane.queue);
@@ -111,9 +122,16 @@ impl Model {
             Step::Capture(script) => self.capture(script),
             Step::Launch(_) | Step::DropGraph(_) if self.graphs.is_empty() => {}
             Step::Launch(which) => {
-                let launched = try_launch(&which.get(&self.graphs).graph);
-                assert!(launched.is_ok() || self.is_faulty);
+                let Captured { graph, home, older, .. } = which.get(&self.graphs);
+                match try_launch(graph) {
+                    Ok(()) => assert!(!home.is_asleep()),
+                    Err(Error::Asleep(_)) => assert!(home.is_asleep() || !older.is_empty()),
+                    Err(error) => assert!(self.is_faulty, "{error}"),
+                }
             }
+            Step::Pool(which, step) => self.perform_on_pool(which, step),
+            Step::ReadFromPeer(which) => self.read_from_peer(which),
+            Step::DropGraph(which) if !self.may_drop(which.get(&self.graphs).graph.pool()) => {}
             Step::DropGraph(which) => drop(self.graphs.swap_remove(which.index(self.graphs.len()))),
             Step::Configure(Machine { divisions, collects_garbage, max_split_mib, .. }) => {
                 let max_split_mib = max_split_mib.filter(|_| self.machine.backend != Backend::Vmm);
@@ -172,13 +190,18 @@ impl Model {
         };
         assert!(!is_roomy || self.rig.sim.ledger().waits == waits, "waited with room to grow");
         assert_eq!((block.address() % align.max(512) as u64, block.len()), (0, bytes));
-        self.adopt(block, lane, Origin::Plain);
+        self.adopt(block, lane, Origin::Plain, self.general.clone());
         true
     }
 
     fn request(&mut self, bytes: usize, align: usize, lane: &Lane) -> Result<Block> {
+        let allocator = self.rig.clone();
+        self.counted(|| allocator.allocate_aligned(bytes, align, &lane.stream))
+    }
+
+    fn counted<T>(&mut self, request: impl FnOnce() -> Result<T>) -> Result<T> {
         let waits = self.rig.sim.ledger().waits;
-        let outcome = self.rig.allocate_aligned(bytes, align, &lane.stream);
+        let outcome = request();
         self.shadow.requests += 1;
         self.shadow.requests_that_waited += u64::from(self.rig.sim.ledger().waits > waits);
         self.shadow.ooms += u64::from(matches!(outcome, Err(Error::OutOfMemory(_))));
@@ -186,7 +209,7 @@ impl Model {
     }
 
     /// Writes a new block, and gives its address.
-    fn adopt(&mut self, block: Block, lane: Lane, origin: Origin) -> u64 {
+    fn adopt(&mut self, block: Block, lane: Lane, origin: Origin, home: Home) -> u64 {
         let address = block.address();
         let segment =
             self.rig.snapshot().segments.into_iter().rfind(|it| it.address <= address).unwrap();
@@ -195,23 +218,25 @@ impl Model {
         let rounded = self.machine.rounded(block.len());
         assert!(size == rounded || is_unsplit && size > rounded);
         let extent = Extent { address, size, requested: block.len(), is_small: segment.is_small };
-        self.shadow.pending.retain(|completed| completed.address != address);
+        self.shadow.pending.retain(|(completed, _)| completed.address != address);
         self.shadow.note_allocation(extent);
         self.last_value += 1;
         lane.queue.write(address, block.len(), self.last_value);
-        self.live.push(Live { block, lane, value: self.last_value, origin, extent });
+        self.live.push(Live { block, lane, value: self.last_value, origin, extent, home });
         address
     }
 
     fn remove(&mut self, which: usize) -> Live {
-        self.shadow.pending.push(self.live[which].extent);
+        self.shadow.pending.push((self.live[which].extent, self.live[which].home.clone()));
         self.live.swap_remove(which)
     }
 
     fn free(&mut self, which: usize) -> (Lane, usize) {
-        let Live { block, lane, value, origin, .. } = self.remove(which);
+        let Live { block, lane, value, origin, home, .. } = self.remove(which);
         let bytes = block.len();
-        lane.queue.check(block.address(), bytes, value);
+        if !home.is_asleep() {
+            lane.queue.check(block.address(), bytes, value);
+        }
         let before = self.rig.all_calls();
         self.rig.free(block).unwrap();
         assert!(origin != Origin::Plain || self.rig.all_calls() == before);
@@ -221,7 +246,7 @@ impl Model {
     fn assert_truly_full(&self, figures: &OutOfMemory, bytes: usize, align: usize) {
         let (live, held) = (self.allocated(), self.rig.held());
         assert_eq!((figures.requested, figures.live, figures.held), (bytes, live, held));
-        assert_eq!(figures.live + figures.cached + figures.pending + figures.in_graphs, held);
+        assert_eq!(figures.live + figures.cached + figures.pending + figures.kept, held);
         let bytes = self.machine.rounded(bytes);
         if live + bytes <= self.machine.capacity() {
             let needed = match self.machine.backend {
@@ -235,21 +260,31 @@ impl Model {
         }
     }
 
-    /// The most that the live blocks and the graphs can keep from being released.
+    /// The most that the live blocks, the graphs and the pools can keep from being released.
     fn most_pinned(&self) -> usize {
         let beside_each = match self.machine.backend {
             Backend::Vmm => 2 * self.machine.chunk_size.unwrap_or(8 * MIB),
             _ => 96 * MIB,
         };
         let older = self.graphs.iter().flat_map(|graph| &graph.older);
-        let pools =
-            if self.graphs.is_empty() { 0 } else { self.rig.stats().graph_pool_bytes.current };
+        let older = older.chain(self.exports.iter().map(|export| &export.size));
+        let keeps = !self.graphs.is_empty() || self.pools.iter().any(|it| it.terms.is_kept);
+        let mut pools = if keeps { self.rig.stats().kept_bytes.current } else { 0 };
+        // A sleep that failed halfway has left the rest of its pool mapped.
+        if self.was_faulty {
+            let segments = self.rig.snapshot().segments.into_iter().filter(|it| it.pool != 0);
+            pools += segments.map(|segment| segment.size).sum::<usize>();
+        }
         let kept: usize = older.map(|bytes| bytes + beside_each).sum();
         self.allocated() + self.live.len() * beside_each + kept + pools
     }
 
     fn allocated(&self) -> usize {
-        self.live.iter().map(|live| live.extent.size).sum()
+        self.awake().map(|live| live.extent.size).sum()
+    }
+
+    fn awake(&self) -> impl Iterator<Item = &Live> {
+        self.live.iter().filter(|live| !live.home.is_asleep())
     }
 
     fn check(&mut self) {
@@ -257,6 +292,7 @@ impl Model {
         assert!(self.rig.peak() <= self.machine.capacity());
         let snapshot = self.rig.snapshot();
         self.check_stats(&snapshot);
+        self.check_pools();
         history::check(&snapshot);
 
         self.registration.check().unwrap();
@@ -292,6 +328,8 @@ proptest! {
         }
         if frees_at_the_end {
             model.graphs.clear();
+            model.pools.clear();
+            model.exports.clear();
             while !model.live.is_empty() {
                 model.free(0);
             }

@@ -7,9 +7,10 @@
 use std::collections::BTreeMap;
 
 use cuvmm::sim::Ledger;
-use cuvmm::{Backend, BlockState, Snapshot};
+use cuvmm::{Backend, BlockState, Snapshot, Stats};
 
 use super::Model;
+use super::pools::Home;
 
 /// Those that rise only when a block is allocated, so that the model sees every rise and peak.
 const BY_BLOCK: [&str; 5] =
@@ -26,7 +27,8 @@ pub struct Extent {
 #[derive(Default)]
 pub struct Shadow {
     /// Freed blocks that may not have completed.
-    pub pending: Vec<Extent>,
+    pub pending: Vec<(Extent, Home)>,
+    pub imported_chunks: u64,
     pub ooms: u64,
     pub requests: u64,
     pub requests_that_waited: u64,
@@ -67,6 +69,14 @@ impl Shadow {
         self.rises.add_block(block, true);
     }
 
+    /// A waking counts as the allocation of those pending blocks that have not completed unseen.
+    pub fn accept_rises(&mut self, stats: &Stats) {
+        let rises = stats.flat().into_iter().filter_map(|(key, value)| {
+            Some((key.strip_suffix(".allocated")?.to_owned(), value as usize))
+        });
+        self.rises = Figures(rises.collect());
+    }
+
     pub fn reset_peaks(&mut self) {
         self.peaks = self.currents.clone();
     }
@@ -74,6 +84,7 @@ impl Shadow {
     pub fn reset_totals(&mut self, ledger: Ledger) {
         (self.rises, self.at_reset) = (Figures::default(), self.currents.clone());
         (self.ooms, self.requests, self.requests_that_waited) = (0, 0, 0);
+        self.imported_chunks = 0;
         (self.last_rises, self.ledger_at_reset) = (Figures::default(), ledger);
     }
 }
@@ -114,7 +125,8 @@ impl Model {
             [stats.chunks, self.rig.sim.ledger().chunks, shadow.ledger_at_reset.chunks]
                 .map(|it| [it.created, it.mapped, it.unmapped, it.released]);
         assert_eq!(ours, [0, 1, 2, 3].map(|at| now[at] - then[at]));
-        let moves = stats.chunks.mapped.saturating_sub(stats.chunks.created);
+        let moves =
+            stats.chunks.mapped.saturating_sub(stats.chunks.created + shadow.imported_chunks);
         assert!(stats.chunks.moved == moves || self.was_faulty);
         assert!(ours == [0; 4] || !stats.driver_time.is_zero());
         assert_eq!(stats.num_ooms, shadow.ooms);
@@ -134,15 +146,25 @@ impl Model {
             Vec::from_iter(blocks.iter().map(|it| (it.address, it.size, it.requested)))
         };
         let still_pending = shown(BlockState::PendingFree);
-        self.shadow.pending.retain(|it| still_pending.iter().any(|shown| shown.0 == it.address));
-        let (live, pending) =
-            (Vec::from_iter(self.live.iter().map(|it| it.extent)), &self.shadow.pending);
+        self.shadow.pending.retain(|(it, home)| {
+            home.is_asleep() || still_pending.iter().any(|shown| shown.0 == it.address)
+        });
+        let live = Vec::from_iter(self.awake().map(|it| it.extent));
+        let [pending, maybe_asleep] = [false, true].map(|is_asleep| {
+            let chosen =
+                self.shadow.pending.iter().filter(|(_, home)| home.is_asleep() == is_asleep);
+            Vec::from_iter(chosen.map(|&(extent, _)| extent))
+        });
         assert_eq!(
             (shown(BlockState::Allocated), still_pending),
             (sorted(live.clone()), sorted(pending.clone()))
         );
 
         let mut figures = Figures::default();
+        let least = self.live.iter().map(|it| it.extent.size).sum::<usize>() - self.allocated();
+        let most = least + maybe_asleep.iter().map(|it| it.size).sum::<usize>();
+        let sleeping = self.rig.stats().sleeping_bytes.current.clamp(least, most);
+        figures.0.insert("sleeping_bytes".into(), sleeping);
         live.iter().for_each(|&block| figures.add_block(block, true));
         pending.iter().for_each(|&block| figures.add_block(block, false));
         let active = sorted([live.clone(), pending.clone()].concat());
@@ -150,7 +172,8 @@ impl Model {
 
         let (mappings, mut parts) = (self.rig.sim.mappings(), Parts::default());
         for segment in &snapshot.segments {
-            let (is_private, end) = (segment.pool != 0, segment.address + segment.size as u64);
+            assert!(segment.pool != 0 || !segment.is_kept);
+            let (is_kept, end) = (segment.is_kept, segment.address + segment.size as u64);
             let units = mappings.iter().map(|it| it.start.max(segment.address)..it.end.min(end));
             let mut covered = 0;
             for unit in units.filter(|unit| !unit.is_empty()) {
@@ -161,8 +184,8 @@ impl Model {
                     figures.add("inactive_split", segment.is_small, gaps.len());
                     figures.add("inactive_split_bytes", segment.is_small, free);
                 }
-                parts.graph_pools += if is_private { free } else { 0 };
-                parts.partly_used += if !is_private && free < len { free } else { 0 };
+                parts.kept += if is_kept { free } else { 0 };
+                parts.partly_used += if !is_kept && free < len { free } else { 0 };
             }
             assert_eq!(covered, segment.size, "a segment is not all mapped");
             // A fallback segment may have a few bytes that are not aligned.
@@ -174,8 +197,7 @@ impl Model {
             };
             figures.add("segment", segment.is_small, 1);
             figures.add("reserved_bytes", segment.is_small, held);
-            *figures.0.entry("graph_pool_bytes".into()).or_default() +=
-                if is_private { covered } else { 0 };
+            *figures.0.entry("kept_bytes".into()).or_default() += if is_kept { covered } else { 0 };
         }
         let pending = pending.iter().map(|block| block.size).sum();
         figures.0.insert("pending_bytes".into(), pending);
@@ -184,15 +206,10 @@ impl Model {
 
         let requested = live.iter().map(|block| block.requested).sum();
         let ours = self.rig.stats().breakdown;
-        let known = [
-            requested,
-            self.allocated() - requested,
-            pending,
-            parts.partly_used,
-            parts.graph_pools,
-        ];
+        let known =
+            [requested, self.allocated() - requested, pending, parts.partly_used, parts.kept];
         assert_eq!(
-            [ours.requested, ours.rounding, ours.pending, ours.partly_used, ours.graph_pools],
+            [ours.requested, ours.rounding, ours.pending, ours.partly_used, ours.kept],
             known
         );
         assert_eq!(ours.cache, self.rig.held() - known.iter().sum::<usize>());
@@ -203,7 +220,7 @@ impl Model {
 #[derive(Default)]
 struct Parts {
     partly_used: usize,
-    graph_pools: usize,
+    kept: usize,
 }
 
 /// The sizes of the stretches of a unit that no block covers. The blocks are sorted.

@@ -1,7 +1,7 @@
 //! The machines and the operations that the model is tried on.
 
 use cuvmm::sim::{Calls, Fault, SimConfig};
-use cuvmm::{Allocator, Backend, Builder, Slack};
+use cuvmm::{Allocator, Backend, Builder, Contents, Rdma, Slack};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
@@ -38,6 +38,9 @@ pub enum Step {
     Capture(Script),
     Launch(Index),
     DropGraph(Index),
+    Pool(Index, PoolStep),
+    /// Reads a block on the other device, which is given access first.
+    ReadFromPeer(Index),
     /// Changes the settings that came from PyTorch.
     Configure(Machine),
     ResetPeaks,
@@ -48,12 +51,36 @@ pub enum Step {
     Heal,
 }
 
-/// A capture on `lane`, or on the stream of the graph whose pool it shares. The next lane is forked
+/// The index that goes with it picks a pool, a block or an export.
+#[derive(Clone, Debug)]
+pub enum PoolStep {
+    Open(Terms),
+    Close,
+    Allocate { lane: usize, bytes: usize },
+    Trim,
+    Sleep(Contents),
+    Wake,
+    Export,
+    Import,
+    EndExport,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    pub is_exportable: bool,
+    pub rdma: Option<Rdma>,
+    pub is_kept: bool,
+    pub limit: Option<usize>,
+}
+
+/// A capture on `lane`, or on the stream of the graph or the named pool whose memory it shares.
+/// The next lane is forked
 /// into it, and the one after that stays outside.
 #[derive(Clone, Debug)]
 pub struct Script {
     pub lane: usize,
     pub sibling: Option<Index>,
+    pub pool: Option<Index>,
     pub steps: Vec<Inside>,
     pub is_broken: bool,
 }
@@ -123,6 +150,8 @@ pub fn machines() -> impl Strategy<Value = Machine> {
 impl Machine {
     pub fn rig(&self) -> Rig {
         let device = SimConfig::default()
+            .devices(2)
+            .handle_types(true, true)
             .device_bytes(self.device_bytes)
             .granularity(self.granule, self.granule)
             .max_reservation(self.max_reservation);
@@ -166,16 +195,37 @@ fn scripts() -> impl Strategy<Value = Script> {
     ];
     (
         0..LANES,
-        any::<Option<Index>>(),
+        any::<[Option<Index>; 2]>(),
         prop::collection::vec(inside, 0..12),
         prop::bool::weighted(0.2),
     )
-        .prop_map(|(lane, sibling, steps, is_broken)| Script {
+        .prop_map(|(lane, [sibling, pool], steps, is_broken)| Script {
             lane,
             sibling,
+            pool,
             steps,
             is_broken,
         })
+}
+
+fn pool_steps() -> impl Strategy<Value = PoolStep> {
+    let rdma = select(&[None, None, Some(Rdma::Preferred), Some(Rdma::Required)]);
+    let terms =
+        (any::<bool>(), rdma, prop::bool::weighted(0.3), select(&[None, None, Some(70 * MIB)]))
+            .prop_map(|(is_exportable, rdma, is_kept, limit)| Terms {
+                is_exportable,
+                rdma,
+                is_kept,
+                limit,
+            });
+    prop_oneof![
+        4 => terms.prop_map(PoolStep::Open),
+        2 => select(vec![PoolStep::Close, PoolStep::Trim]),
+        16 => (0..LANES, sizes()).prop_map(|(lane, bytes)| PoolStep::Allocate { lane, bytes }),
+        3 => select(&[Contents::Save, Contents::Save, Contents::Discard]).prop_map(PoolStep::Sleep),
+        6 => Just(PoolStep::Wake),
+        6 => select(vec![PoolStep::Export, PoolStep::Import, PoolStep::EndExport]),
+    ]
 }
 
 pub fn steps() -> impl Strategy<Value = Step> {
@@ -204,6 +254,8 @@ pub fn steps() -> impl Strategy<Value = Step> {
         3 => any::<Index>().prop_map(Step::Launch),
         3 => any::<Index>().prop_map(Step::DropGraph),
         2 => select(vec![Step::ResetPeaks, Step::ResetTotals, Step::SwapObserver]),
+        30 => (any::<Index>(), pool_steps()).prop_map(|(which, step)| Step::Pool(which, step)),
+        1 => any::<Index>().prop_map(Step::ReadFromPeer),
         1 => machines().prop_map(Step::Configure),
         1 => faults.prop_map(Step::Inject),
         4 => Just(Step::Heal),

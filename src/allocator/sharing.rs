@@ -1,0 +1,128 @@
+//! Sharing blocks with other processes.
+
+use super::{Allocator, Stream};
+use crate::block::Block;
+use crate::description::Description;
+use crate::driver::{BorrowedDescriptor, Descriptor};
+use crate::error::{Error, Result};
+use crate::interval_map::IntervalId;
+use crate::units::Address;
+
+/// A block on its way to other processes, which [import](Allocator::import) it.
+///
+/// While this lives, the block's memory is not moved, reused or put to sleep, even once the block
+/// has been freed. So keep it until the importers have finished, or have died.
+#[derive(Debug)]
+#[must_use = "the memory can be reused as soon as this and the block have gone"]
+pub struct Export {
+    allocator: Allocator,
+    block: IntervalId,
+    description: String,
+    descriptors: Vec<Descriptor>,
+}
+
+/// Another process's block, mapped here. It stays valid if that process dies.
+///
+/// After it is dropped, it is unmapped once its stream, and every other that still has a
+/// [`Stream`], has run the work that it had then. No graph keeps it.
+#[derive(Debug)]
+pub struct Import {
+    stream: Stream,
+    start: Address,
+    offset: usize,
+    len: usize,
+}
+
+impl Allocator {
+    /// Exports a block of an [exportable](super::PoolBuilder::exportable) pool.
+    ///
+    /// An importer can read and write the whole of the block's chunks, and so whatever else of that
+    /// pool lies in them. Nothing orders its work with this process's: finish the block's stream
+    /// before it starts.
+    ///
+    /// ```no_run
+    /// # let (allocator, theirs) = (cuvmm::Allocator::new(0)?, cuvmm::Allocator::new(0)?);
+    /// let pool = allocator.pool("shared").exportable(true).build()?;
+    /// let block = pool.allocate(1 << 30, &allocator.default_stream())?;
+    /// let export = allocator.export(&block)?;
+    ///
+    /// // In another process, which has been sent the two:
+    /// let import = theirs.import(export.description(), &export.descriptors(), &theirs.default_stream())?;
+    /// println!("{} bytes at {:#x}", import.len(), import.address());
+    /// # Ok::<(), cuvmm::Error>(())
+    /// ```
+    pub fn export(&self, block: &Block) -> Result<Export> {
+        if !self.owns(block) {
+            return Err(Error::NotExportable("it belongs to another allocator"));
+        }
+        if block.is_empty() {
+            return Err(Error::NotExportable("it is empty"));
+        }
+        let (description, descriptors) = self.lock().export(block.id())?;
+        let (allocator, description) = (self.clone(), description.to_string());
+        Ok(Export { allocator, block: block.id(), description, descriptors })
+    }
+
+    /// Maps an [`Export`] of this device, for work on `stream`. The descriptors must be in the order
+    /// that they were exported in, and can be closed afterwards.
+    ///
+    /// It counts towards no limit, and observers don't hear of it. Peers can use it.
+    pub fn import(
+        &self,
+        description: &str,
+        descriptors: &[BorrowedDescriptor<'_>],
+        stream: &Stream,
+    ) -> Result<Import> {
+        stream.id_in(self)?;
+        let described @ Description { offset, len, .. } = description.parse()?;
+        let start = self.lock().backing_mut().import(&described, descriptors)?;
+        Ok(Import { stream: stream.clone(), start, offset, len })
+    }
+}
+
+impl Export {
+    /// One line of text, which later versions of cuvmm can import too.
+    pub fn description(&self) -> &str {
+        &self.description
+    }
+
+    /// A file descriptor for each of the block's chunks. They are closed on `exec`, and when this
+    /// is dropped. Send them over a Unix socket with `SCM_RIGHTS`, or let a child inherit copies.
+    pub fn descriptors(&self) -> Vec<BorrowedDescriptor<'_>> {
+        #[cfg(not(windows))]
+        let borrow = std::os::fd::AsFd::as_fd;
+        #[cfg(windows)]
+        let borrow = std::os::windows::io::AsHandle::as_handle;
+        self.descriptors.iter().map(borrow).collect()
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        self.descriptors.clear();
+        if let Some(mut pools) = self.allocator.lock_to_release() {
+            pools.end_export(self.block);
+        }
+    }
+}
+
+#[allow(clippy::len_without_is_empty)]
+impl Import {
+    /// The block's `CUdeviceptr` in this process.
+    pub fn address(&self) -> u64 {
+        (self.start + self.offset).0
+    }
+
+    /// The bytes that the exporter asked for, which are never 0.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        if let Some(mut pools) = self.stream.allocator.lock_to_release() {
+            pools.close_import(self.start, self.stream.id);
+        }
+    }
+}

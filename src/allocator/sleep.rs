@@ -1,0 +1,166 @@
+//! Putting a pool to sleep and waking it. Every wait here is made without the allocator's lock.
+
+use std::sync::atomic::Ordering;
+use std::sync::{MutexGuard, PoisonError, TryLockError};
+
+use super::{Allocator, Pool};
+use crate::backing::HostStore;
+use crate::driver::Direction;
+use crate::error::{Error, Result};
+use crate::pools::{Batch, Pools};
+
+impl Pool {
+    /// Gives a sleeping pool its memory back, at the same addresses and with any contents that were
+    /// saved. For a pool that is awake it does nothing.
+    ///
+    /// It makes room as any request would. If it fails, the pool is still asleep, has lost nothing,
+    /// and can be woken later.
+    pub fn wake(&self) -> Result<()> {
+        let (allocator, number, mut store) = (self.allocator(), self.number(), self.take_turn()?);
+        if !self.is_asleep() {
+            return Ok(());
+        }
+        let batches = allocator.persist(|pools| pools.restore(number, store.as_ref()))?;
+        if let Some(Err(error)) = store.as_ref().map(|store| store.stream.finish()) {
+            allocator.lock().put_away_again(&batches, store.as_ref());
+            return Err(error.into());
+        }
+        self.end_sleep(&mut store);
+        Ok(())
+    }
+
+    /// Whether it has been put to [sleep](Self::sleep) and not woken.
+    pub fn is_asleep(&self) -> bool {
+        self.allocator().lock().is_asleep(self.number())
+    }
+
+    /// Frees the pinned host memory that an earlier sleep has left for the next, and says how many
+    /// bytes that was. The pool must be awake.
+    pub fn release_host_memory(&self) -> Result<usize> {
+        let mut store = self.take_turn()?;
+        self.allocator().lock().require_awake(self.number())?;
+        let bytes = store.take().map_or(0, |store| store.pinned_bytes());
+        self.allocator().lock().pool_stats_mut(self.number()).host_bytes.sub(bytes);
+        Ok(bytes)
+    }
+
+    /// `others` waits for the work of other devices.
+    pub(crate) fn fall_asleep(
+        &self,
+        saves: bool,
+        others: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (allocator, mut store) = (self.allocator(), self.take_turn()?);
+        let was_awake = !self.is_asleep();
+        allocator.0.may_have_sleepers.store(true, Ordering::SeqCst);
+        allocator.lock().begin_sleep(self.number())?;
+        let outcome = self.put_away_all(saves, &mut store, others);
+        if outcome.is_err()
+            && was_awake
+            && store.as_ref().is_none_or(|it| it.stream.finish().is_ok())
+        {
+            self.end_sleep(&mut store);
+        }
+        outcome
+    }
+
+    fn put_away_all(
+        &self,
+        saves: bool,
+        store: &mut Option<HostStore>,
+        others: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let allocator = self.allocator();
+        if self.stats().reserved_bytes.current == 0 {
+            return Ok(allocator.lock().backing_mut().flush()?);
+        }
+        others()?;
+        if !allocator.wait_for_device()? {
+            return Err(Error::sleep_in_capture());
+        }
+        let [mut used, free] = allocator.lock().chunks_to_put_away(self.number())?;
+        if saves && !used.is_empty() {
+            let store = match store {
+                Some(store) => store,
+                None => store.insert(HostStore::new(allocator.open_device())?),
+            };
+            self.save(&std::mem::take(&mut used), store)?;
+        }
+        for batch in used.iter().chain(&free) {
+            store.iter_mut().for_each(|store| store.forget(&batch.chunks));
+            allocator.lock().put_away(batch)?;
+        }
+        Ok(())
+    }
+
+    /// Each batch is given up while the next is copied.
+    fn save(&self, batches: &[Batch], store: &mut HostStore) -> Result<()> {
+        let (allocator, before) = (self.allocator(), store.pinned_bytes());
+        store
+            .make_room(&Vec::from_iter(batches.iter().flat_map(|batch| &batch.chunks).copied()))?;
+        allocator
+            .lock()
+            .pool_stats_mut(self.number())
+            .host_bytes
+            .add(store.pinned_bytes() - before);
+
+        let queue = |batch: &Batch| {
+            store.copy(Direction::ToHost, &batch.chunks).and_then(|()| store.stream.event())
+        };
+        let pipeline = || {
+            let mut copied = batches.iter().map(|batch| Ok((batch, queue(batch)?))).peekable();
+            while let Some(next) = copied.next() {
+                let (batch, event) = next?;
+                copied.peek();
+                event.wait()?;
+                allocator.lock().put_away(batch)?;
+            }
+            Ok(())
+        };
+        pipeline()
+            .inspect_err(|_| allocator.lock().backing_mut().hold_for(store.stream.clone()))
+            .map_err(Error::Driver)
+    }
+
+    fn end_sleep(&self, store: &mut Option<HostStore>) {
+        if self.allocator().lock().end_sleep(self.number()) {
+            store.iter_mut().for_each(HostStore::clear);
+        }
+    }
+
+    /// Waiting for the turn could deadlock an out-of-memory callback, which runs during a waking.
+    fn take_turn(&self) -> Result<MutexGuard<'_, Option<HostStore>>> {
+        self.0.store.try_lock().or_else(|error| match error {
+            TryLockError::Poisoned(poisoned) => Ok(poisoned.into_inner()),
+            TryLockError::WouldBlock => {
+                Err(Error::pool(self.name(), "is being put to sleep or woken just now"))
+            }
+        })
+    }
+}
+
+impl Allocator {
+    /// Runs a check that passes as long as no pool has ever slept, and then skips the lock.
+    #[inline]
+    pub(crate) fn check_sleepers(&self, check: impl FnOnce(&Pools) -> Result<()>) -> Result<()> {
+        if self.0.may_have_sleepers.load(Ordering::SeqCst) { check(&self.lock()) } else { Ok(()) }
+    }
+
+    /// Waits for the work of every stream, known or not. It says no instead if it sees a capture,
+    /// which that would break.
+    pub(crate) fn wait_for_device(&self) -> Result<bool> {
+        let _no_capture_begins = self.between_device_waits();
+        if self.lock().sees_a_capture()? {
+            return Ok(false);
+        }
+        self.0.device.call(|driver| driver.wait_for_context())?;
+        Ok(true)
+    }
+
+    /// Held to wait for the whole device, and to open a capture.
+    pub(crate) fn between_device_waits(&self) -> MutexGuard<'_, ()> {
+        // An observer must be stopped before it waits for a thread that waits for it.
+        drop(self.lock());
+        self.0.device_wait.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
