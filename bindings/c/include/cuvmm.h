@@ -19,6 +19,24 @@
 // Each `device` is below this.
 #define CUVMM_MAX_DEVICES 64
 
+// Its blocks can be exported, and registered with NCCL.
+#define CUVMM_POOL_EXPORTABLE 1
+
+// Its memory is RDMA-capable, or there is an error.
+#define CUVMM_POOL_RDMA_REQUIRED 2
+
+// Its memory is RDMA-capable for as long as the driver will have that.
+#define CUVMM_POOL_RDMA_PREFERRED 4
+
+// Its free chunks stay where they are, even when others run short.
+#define CUVMM_POOL_KEEP_IN_PLACE 8
+
+// A sleeping pool's contents go to pinned host memory, and are back after waking.
+#define CUVMM_SAVE 1
+
+// They are undefined after waking.
+#define CUVMM_DISCARD 2
+
 // How a call went. Later versions may add kinds of failure.
 typedef enum cuvmm_status {
   CUVMM_OK = 0,
@@ -26,7 +44,8 @@ typedef enum cuvmm_status {
   CUVMM_OUT_OF_MEMORY = 1,
   // A pointer, stream, pool, name or setting is wrong. Nothing has changed.
   CUVMM_INVALID_ARGUMENT = 2,
-  // There is no driver, no such device or no path to it, or this is the child of a fork.
+  // There is no driver, no such device or no path to it, the device or the backend can't do it,
+  // or this is the child of a fork.
   CUVMM_UNAVAILABLE = 3,
   // A capture, or the lack of one, stands in the way.
   CUVMM_CAPTURE_CONFLICT = 4,
@@ -36,6 +55,8 @@ typedef enum cuvmm_status {
   CUVMM_FILE_ERROR = 6,
   // A bug in cuvmm.
   CUVMM_INTERNAL_ERROR = 7,
+  // The pool must be woken first.
+  CUVMM_ASLEEP = 8,
 } cuvmm_status;
 
 // What a record is about. Later versions may add kinds, which a visitor should skip.
@@ -56,6 +77,9 @@ typedef enum cuvmm_record_kind {
   CUVMM_HISTORY_OUT_OF_MEMORY = 10,
 } cuvmm_record_kind;
 
+// Hears of one chunk: with `is_mapped` 1 after it is mapped, and with 0 before it is unmapped.
+typedef void (*cuvmm_chunk_observer)(void *context, int is_mapped, void *start, size_t bytes);
+
 // A segment, a block or an entry of the history. A field that doesn't apply is 0. Later versions may
 // add fields at the end.
 typedef struct cuvmm_record {
@@ -70,7 +94,7 @@ typedef struct cuvmm_record {
   // What the device had free when a request failed.
   size_t device_free;
   void *stream;
-  // The handle of a segment's graph pool, until that is destroyed.
+  // The handle of a segment's pool, until that is destroyed.
   uint64_t pool;
   // An entry's microseconds since 1970.
   uint64_t time_us;
@@ -127,10 +151,106 @@ enum cuvmm_status cuvmm_pop_label(void);
 // It fails for a stream that is in a capture, which must then not be destroyed yet.
 enum cuvmm_status cuvmm_forget_stream(void *stream);
 
+// Makes a pool: blocks with chunks of their own, for cuvmm_push_pool, for graphs, or for both. Its
+// handle is never 0, and never used again.
+//
+// `name`, of 1 to 256 bytes, is for errors and snapshots. `flags` are any of CUVMM_POOL_*. `limit`
+// is the most physical bytes that it may hold, and SIZE_MAX is none.
+//
+// # Safety
+// `name` must be a C string, and `pool` writable and not null.
+enum cuvmm_status cuvmm_pool_create(int device,
+                                    const char *name,
+                                    uint32_t flags,
+                                    size_t limit,
+                                    uint64_t *pool);
+
+// Adds an owner. The pool ends when each owner has destroyed or abandoned it.
+enum cuvmm_status cuvmm_pool_retain(uint64_t pool);
+
+// Ends a pool, whose graphs will not be launched again. Its live blocks stay valid, and must be
+// freed even if it is asleep. Launches may still be queued on streams that cuvmm has been given,
+// and must have run on any other.
+enum cuvmm_status cuvmm_pool_destroy(uint64_t pool);
+
+// Like cuvmm_pool_destroy, when launches may be queued on any stream. The memory comes back at the
+// next trim, or when memory runs out, either of which then waits for the whole device.
+enum cuvmm_status cuvmm_pool_abandon(uint64_t pool);
+
+// Gives back the pool's free chunks, even if it is kept in place. It may wait for queued work.
+//
+// # Safety
+// `released` must be writable.
+enum cuvmm_status cuvmm_pool_trim(uint64_t pool, size_t *released);
+
+// A pool's device, whether it is asleep, and whether its new chunks are RDMA-capable.
+//
+// # Safety
+// The three must be writable.
+enum cuvmm_status cuvmm_pool_describe(uint64_t pool,
+                                      int *device,
+                                      int *is_asleep,
+                                      int *is_rdma_capable);
+
+// Until it is popped, or hidden by a later one, this thread's allocations on the pool's device come
+// from the pool. Those in a capture still come from the capture's pool.
+enum cuvmm_status cuvmm_push_pool(uint64_t pool);
+
+// Ends this thread's latest cuvmm_push_pool.
+enum cuvmm_status cuvmm_pop_pool(void);
+
+// Comes just before cudaStreamBeginCapture on `stream`. What is allocated in that capture, on any
+// of its streams, is then from the pool. Until the end, no memory passes between the device's streams.
+//
+// What the graph allocates keeps its address, and stays out of everyone else's reach, until the pool
+// is destroyed. A later graph of the pool may get what an earlier one has freed.
+//
+// # Safety
+// `stream` must not be destroyed before cuvmm_forget_stream.
+enum cuvmm_status cuvmm_pool_begin_capture(uint64_t pool,
+                                           void *stream);
+
+// Comes after cudaStreamEndCapture, whether that succeeded or not.
+enum cuvmm_status cuvmm_pool_end_capture(uint64_t pool);
+
+// Tells `observer` of the pool's chunks: at once of those that are mapped, and then of each change,
+// a sleep and a waking too. The registration keeps the pool's terms in force until it is ended.
+//
+// # Safety
+// `observer` runs on any thread, with the allocator locked. It must not throw, call cuvmm, or wait
+// for a thread that may. `registration` must be writable, and not null.
+enum cuvmm_status cuvmm_pool_observe(uint64_t pool,
+                                     cuvmm_chunk_observer observer,
+                                     void *context,
+                                     uint64_t *registration);
+
+// The observer hears that every chunk is going, and then no more.
+enum cuvmm_status cuvmm_end_observation(uint64_t registration);
+
+// Gives a pool's physical memory back to the driver, and keeps its addresses. `contents` is
+// CUVMM_SAVE or CUVMM_DISCARD. A second call changes nothing.
+//
+// It first waits for the whole device, and for the streams of other devices that cuvmm has been
+// given, so it fails during a capture. From the call until the pool has woken, no work may be
+// queued on its memory. Its blocks can be freed meanwhile.
+//
+// A failure loses no saved contents. It may leave the pool asleep with some memory still held.
+enum cuvmm_status cuvmm_pool_sleep(uint64_t pool, int contents);
+
+// Gives a sleeping pool its memory back. Its pointers, and the graphs that use them, then work as
+// before. After a failure it is still asleep, has lost nothing, and can be woken later.
+enum cuvmm_status cuvmm_pool_wake(uint64_t pool);
+
+// Frees the pinned host memory that an earlier sleep has left for the next. The pool must be awake.
+//
+// # Safety
+// `released` must be writable.
+enum cuvmm_status cuvmm_pool_release_host_memory(uint64_t pool, size_t *released);
+
 // Allocates `bytes` for work on `stream`, aligned to 512. It gives null on failure, and for 0 bytes.
 //
 // Work that is queued on `stream` may still be using the memory, so another stream must wait for
-// `stream` before it uses the block. If `stream` is being captured, that must be into a graph pool.
+// `stream` before it uses the block. If `stream` is being captured, that must be into a pool.
 //
 // # Safety
 // `stream` must not be destroyed before cuvmm_forget_stream.
@@ -167,34 +287,39 @@ enum cuvmm_status cuvmm_trim(int device,
                              size_t target,
                              size_t *released);
 
-// Makes a pool for the memory of one or more graphs. Its handle is never 0, and never used again.
+// Exports a block of an exportable pool, as a line of text and `count` file descriptors. Send those
+// over a Unix socket with SCM_RIGHTS. Both stay cuvmm's, and are valid until cuvmm_end_export.
 //
-// What the graphs allocate keeps its address, and stays out of everyone else's reach, until the pool
-// is destroyed. A later graph of the pool may get what an earlier one has freed.
+// Until then the memory is not moved, reused or put to sleep, even after the block's free. An
+// importer can read and write all that lies in the block's chunks, and nothing orders its work.
 //
 // # Safety
-// `pool` must be writable, and not null.
-enum cuvmm_status cuvmm_graph_pool_create(int device,
-                                          uint64_t *pool);
+// The last four must be writable, and `handle` not null.
+enum cuvmm_status cuvmm_export(void *pointer,
+                               uint64_t *handle,
+                               const char **description,
+                               const int **descriptors,
+                               size_t *count);
 
-// Comes just before cudaStreamBeginCapture on `stream`. What is allocated in that capture, on any
-// of its streams, is then from the pool. Until the end, no memory passes between the device's streams.
+// Comes once the importers have finished, or have died. It closes the export's descriptors.
+enum cuvmm_status cuvmm_end_export(uint64_t handle);
+
+// Maps another process's export of the same device, for work on `stream`, and gives its pointer, or
+// null. The descriptors must be in their order, and can be closed afterwards.
 //
 // # Safety
+// `description` must be a C string, `descriptors` have `count` elements, and `bytes` be writable.
 // `stream` must not be destroyed before cuvmm_forget_stream.
-enum cuvmm_status cuvmm_graph_pool_begin(uint64_t pool,
-                                         void *stream);
+void *cuvmm_import(int device,
+                   const char *description,
+                   const int *descriptors,
+                   size_t count,
+                   void *stream,
+                   size_t *bytes);
 
-// Comes after cudaStreamEndCapture, whether that succeeded or not.
-enum cuvmm_status cuvmm_graph_pool_end(uint64_t pool);
-
-// Says that the pool's graphs will not be launched again. Its live blocks stay valid. Launches may
-// still be queued on streams that cuvmm has been given, and must have run on any other.
-enum cuvmm_status cuvmm_graph_pool_destroy(uint64_t pool);
-
-// Like cuvmm_graph_pool_destroy, when launches may be queued on any stream. The memory comes back at
-// the next trim, or when memory runs out, either of which then waits for the whole device.
-enum cuvmm_status cuvmm_graph_pool_abandon(uint64_t pool);
+// Unmaps an import, once the device's streams that cuvmm has been given have run the work that they
+// have now. It doesn't wait.
+enum cuvmm_status cuvmm_end_import(void *pointer);
 
 // Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes.
 //
@@ -232,6 +357,12 @@ enum cuvmm_status cuvmm_stat(int device, const char *name, uint64_t *value);
 // # Safety
 // `visitor` must not throw.
 enum cuvmm_status cuvmm_visit_stats(int device, cuvmm_stat_visitor visitor, void *context);
+
+// Like cuvmm_visit_stats, for a pool's own, such as "reserved_bytes.peak".
+//
+// # Safety
+// `visitor` must not throw.
+enum cuvmm_status cuvmm_pool_visit_stats(uint64_t pool, cuvmm_stat_visitor visitor, void *context);
 
 // Sets the peak of every statistic to its current value.
 enum cuvmm_status cuvmm_reset_peak_stats(int device);

@@ -9,11 +9,11 @@ use dashmap::DashMap;
 use rustc_hash::FxBuildHasher;
 
 use crate::arguments::put;
-use crate::devices;
 use crate::labels::labelled;
 use crate::leftovers::{self, Live};
 use crate::status::{Failure, Result, Status, guarded, status_of};
 use crate::streams::stream_of;
+use crate::{current_pool, devices};
 
 /// By address, which is unique across devices.
 static LIVE: LazyLock<DashMap<usize, Live, FxBuildHasher>> = LazyLock::new(DashMap::default);
@@ -29,7 +29,7 @@ pub(crate) unsafe fn allocate(
     let allocator = devices::open(device)?;
     // SAFETY: passed on to the caller.
     let stream = unsafe { stream_of(allocator, stream) }?;
-    let block = labelled(allocator, || allocator.allocate(bytes, &stream))?;
+    let block = labelled(allocator, || current_pool::allocate(allocator, bytes, &stream))?;
     let address = block.address() as usize;
     if !block.is_empty() {
         LIVE.insert(address, Live { allocator, block, far_devices: 0 });
@@ -57,6 +57,13 @@ pub(crate) fn trim(allocator: &Hosted, target: usize) -> Result<usize> {
     Ok(allocator.trim_to(target)?)
 }
 
+#[cfg(unix)]
+pub(crate) fn export(pointer: *mut c_void) -> Result<allocator::Export> {
+    devices::require_parent()?;
+    let live = LIVE.get(&pointer.addr()).ok_or_else(|| unknown(pointer))?;
+    Ok(live.allocator.export(&live.block)?)
+}
+
 #[cold]
 fn unknown(pointer: *mut c_void) -> Failure {
     Failure::invalid(format!(
@@ -68,7 +75,7 @@ fn unknown(pointer: *mut c_void) -> Failure {
 /// Allocates `bytes` for work on `stream`, aligned to 512. It gives null on failure, and for 0 bytes.
 ///
 /// Work that is queued on `stream` may still be using the memory, so another stream must wait for
-/// `stream` before it uses the block. If `stream` is being captured, that must be into a graph pool.
+/// `stream` before it uses the block. If `stream` is being captured, that must be into a pool.
 ///
 /// # Safety
 /// `stream` must not be destroyed before cuvmm_forget_stream.

@@ -1,9 +1,9 @@
 //! What callers have given up, and can't go back to its allocator yet.
 
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 use std::{mem, ptr};
 
-use allocator::host::{GraphPool, Hosted};
+use allocator::host::{Captures, Hosted};
 use allocator::{Block, Remedy};
 
 use crate::devices;
@@ -20,13 +20,7 @@ pub(crate) struct Live {
 static PARKED: Mutex<Vec<Live>> = Mutex::new(Vec::new());
 
 /// Their graphs' launches may be queued on any stream.
-static ABANDONED: Mutex<Vec<(&'static Hosted, GraphPool)>> = Mutex::new(Vec::new());
-
-/// Held to wait for a whole device, and to announce a capture, which that wait would break.
-pub(crate) fn between_device_waits() -> MutexGuard<'static, ()> {
-    static WAITING: Mutex<()> = Mutex::new(());
-    locked(&WAITING)
-}
+static ABANDONED: Mutex<Vec<(&'static Hosted, Captures)>> = Mutex::new(Vec::new());
 
 pub(crate) fn free_after_far_devices(live: Live) {
     reclaim_when_short(live.allocator);
@@ -46,7 +40,7 @@ pub(crate) fn free_parked() -> bool {
     parked.len() < count
 }
 
-pub(crate) fn abandon(allocator: &'static Hosted, pool: GraphPool) {
+pub(crate) fn abandon(allocator: &'static Hosted, pool: Captures) {
     reclaim_when_short(allocator);
     locked(&ABANDONED).push((allocator, pool));
 }
@@ -61,8 +55,10 @@ fn reclaim_when_short(allocator: &'static Hosted) {
 /// For a trim or a shortage: it may wait for the device. Says whether anything came back.
 #[cold]
 pub(crate) fn reclaim(allocator: &Hosted) -> Result<bool> {
-    let is_its = |(owner, _): &(&Hosted, GraphPool)| ptr::eq(*owner, allocator);
-    let _no_capture_begins = between_device_waits();
+    let is_its = |(owner, _): &(&Hosted, Captures)| ptr::eq(*owner, allocator);
+    // A second thread must not give up while the first is still waiting.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = locked(&TURN);
     let pools: Vec<_> = locked(&ABANDONED).extract_if(.., |pool| is_its(pool)).collect();
     let has_waited = if pools.is_empty() { Ok(false) } else { allocator.wait_for_device() };
     if matches!(has_waited, Ok(true)) {

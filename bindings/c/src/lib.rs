@@ -15,9 +15,17 @@ mod labels;
 mod leftovers;
 mod streams;
 
+mod pools;
+
+mod current_pool;
+mod graphs;
+mod observers;
+mod sleep;
+
 mod blocks;
 
-mod graphs;
+#[cfg(unix)]
+mod sharing;
 
 mod settings;
 mod snapshots;

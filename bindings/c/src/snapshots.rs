@@ -11,7 +11,7 @@ use allocator::{Action, Backend, BlockState, Frame, HistoryEntry, SegmentBlock, 
 
 use crate::arguments::c_text;
 use crate::status::{Failure, Result, Status, c_string, status_of};
-use crate::{devices, graphs};
+use crate::{devices, pools};
 
 /// What a record is about. Later versions may add kinds, which a visitor should skip.
 #[repr(C)]
@@ -49,7 +49,7 @@ pub struct Record {
     /// What the device had free when a request failed.
     pub device_free: usize,
     pub stream: *mut c_void,
-    /// The handle of a segment's graph pool, until that is destroyed.
+    /// The handle of a segment's pool, until that is destroyed.
     pub pool: u64,
     /// An entry's microseconds since 1970.
     pub time_us: u64,
@@ -110,9 +110,9 @@ impl Record {
 
 /// A snapshot, and the handles of the pools by their numbers in it.
 fn take(allocator: &Hosted) -> Result<(Snapshot, HashMap<u32, u64>)> {
-    let pools = graphs::pools()?;
-    let own = pools.iter().filter(|(_, (owner, _))| ptr::eq(*owner, allocator));
-    let handles = own.filter_map(|(&handle, (_, pool))| Some((pool.number()?, handle)));
+    let pools = pools::pools()?;
+    let own = pools.iter().filter(|(_, entry)| ptr::eq(entry.known.allocator, allocator));
+    let handles = own.map(|(&handle, entry)| (entry.known.number, handle));
     Ok((allocator.snapshot(), handles.collect()))
 }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_void};
 
 use crate::arguments::{put, text};
-use crate::devices;
 use crate::status::{Failure, Result, Status, c_string, status_of};
+use crate::{devices, pools};
 
 /// Gets one statistic. The name is valid during the call.
 pub type StatVisitor =
@@ -13,6 +13,21 @@ pub type StatVisitor =
 
 fn flat(device: c_int) -> Result<BTreeMap<String, u64>> {
     Ok(devices::find(device)?.map(|allocator| allocator.stats()).unwrap_or_default().flat())
+}
+
+/// # Safety
+/// `visitor` and `context` must be the caller's.
+unsafe fn visit(
+    stats: BTreeMap<String, u64>,
+    visitor: StatVisitor,
+    context: *mut c_void,
+) -> Result {
+    let visitor = visitor.ok_or_else(|| Failure::invalid("the visitor is null"))?;
+    for (name, value) in stats {
+        // SAFETY: passed on to the caller. The name outlives the call.
+        unsafe { visitor(context, c_string(&name).as_ptr(), value) };
+    }
+    Ok(())
 }
 
 /// One statistic, such as "reserved_bytes.all.peak". All are 0 for a device that has not been used.
@@ -42,14 +57,22 @@ pub unsafe extern "C" fn cuvmm_visit_stats(
     visitor: StatVisitor,
     context: *mut c_void,
 ) -> Status {
-    status_of(|| {
-        let visitor = visitor.ok_or_else(|| Failure::invalid("the visitor is null"))?;
-        for (name, value) in flat(device)? {
-            // SAFETY: it is the caller's function and context, and the name outlives the call.
-            unsafe { visitor(context, c_string(&name).as_ptr(), value) };
-        }
-        Ok(())
-    })
+    // SAFETY: the caller's promise.
+    status_of(|| unsafe { visit(flat(device)?, visitor, context) })
+}
+
+/// Like cuvmm_visit_stats, for a pool's own, such as "reserved_bytes.peak".
+///
+/// # Safety
+/// `visitor` must not throw.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuvmm_pool_visit_stats(
+    pool: u64,
+    visitor: StatVisitor,
+    context: *mut c_void,
+) -> Status {
+    // SAFETY: the caller's promise.
+    status_of(|| unsafe { visit(pools::find(pool)?.pool.stats().flat(), visitor, context) })
 }
 
 /// Sets the peak of every statistic to its current value.

@@ -17,7 +17,8 @@ pub enum Status {
     CuvmmOutOfMemory = 1,
     /// A pointer, stream, pool, name or setting is wrong. Nothing has changed.
     CuvmmInvalidArgument = 2,
-    /// There is no driver, no such device or no path to it, or this is the child of a fork.
+    /// There is no driver, no such device or no path to it, the device or the backend can't do it,
+    /// or this is the child of a fork.
     CuvmmUnavailable = 3,
     /// A capture, or the lack of one, stands in the way.
     CuvmmCaptureConflict = 4,
@@ -27,6 +28,8 @@ pub enum Status {
     CuvmmFileError = 6,
     /// A bug in cuvmm.
     CuvmmInternalError = 7,
+    /// The pool must be woken first.
+    CuvmmAsleep = 8,
 }
 
 pub(crate) struct Failure {
@@ -55,7 +58,9 @@ impl From<Error> for Failure {
             | Error::NoDevice
             | Error::NoSuchDevice { .. }
             | Error::UnreachablePeer { .. }
+            | Error::Unsupported(_)
             | Error::VmmUnavailable(_) => Status::CuvmmUnavailable,
+            Error::Asleep(_) => Status::CuvmmAsleep,
             Error::Capture(_) => Status::CuvmmCaptureConflict,
             Error::Driver(_) => Status::CuvmmDriverError,
             _ => Status::CuvmmInvalidArgument,

@@ -12,7 +12,7 @@ NON_BLOCKING = 1
 
 
 @functools.cache
-def _driver():
+def library():
     try:
         return ctypes.CDLL("libcuda.so")
     except OSError:
@@ -21,7 +21,7 @@ def _driver():
 
 def call(name, *arguments):
     words = [c_size_t(it) if isinstance(it, int) else it for it in arguments]
-    code = getattr(_driver(), name)(*words)
+    code = getattr(library(), name)(*words)
     assert code == 0, f"{name} failed with {code}"
 
 

@@ -58,6 +58,44 @@ static void snapshot(void) {
   EXPECT(cuvmm_free(block) == CUVMM_OK);
 }
 
+static void count_mapped(void* total, int is_mapped, void* start, size_t bytes) {
+  EXPECT(start != NULL);
+  *(size_t*)total = is_mapped ? *(size_t*)total + bytes : *(size_t*)total - bytes;
+}
+
+static void pools(void) {
+  uint64_t pool, registration, exported;
+  size_t mapped = 0, count, bytes;
+  const char* description;
+  const int* descriptors;
+  void *block, *imported;
+  EXPECT(cuvmm_pool_create(0, NULL, 0, SIZE_MAX, &pool) == CUVMM_INVALID_ARGUMENT);
+  EXPECT(cuvmm_pool_create(0, "a", 16, SIZE_MAX, &pool) == CUVMM_INVALID_ARGUMENT);
+  EXPECT(cuvmm_pool_create(0, "a", CUVMM_POOL_EXPORTABLE, SIZE_MAX, &pool) == CUVMM_OK);
+  EXPECT(cuvmm_pool_observe(pool, count_mapped, &mapped, &registration) == CUVMM_OK);
+  EXPECT(cuvmm_push_pool(pool) == CUVMM_OK);
+  block = cuvmm_allocate(0, 16 * MIB, NULL);
+  EXPECT(mapped == 16 * MIB);
+
+  EXPECT(cuvmm_pool_sleep(pool, 0) == CUVMM_INVALID_ARGUMENT);
+  EXPECT(cuvmm_pool_sleep(pool, CUVMM_SAVE) == CUVMM_OK && mapped == 0);
+  EXPECT(cuvmm_allocate(0, 1, NULL) == NULL && cuvmm_last_status() == CUVMM_ASLEEP);
+  EXPECT(cuvmm_pool_wake(pool) == CUVMM_OK && mapped == 16 * MIB);
+  EXPECT(cuvmm_pop_pool() == CUVMM_OK && cuvmm_pop_pool() == CUVMM_INVALID_ARGUMENT);
+
+  EXPECT(cuvmm_export(block, &exported, &description, &descriptors, &count) == CUVMM_OK);
+  imported = cuvmm_import(0, description, descriptors, count, NULL, &bytes);
+  EXPECT(imported != NULL && imported != block && bytes == 16 * MIB && count == 2);
+  EXPECT(cuvmm_free(imported) == CUVMM_INVALID_ARGUMENT);
+  EXPECT(cuvmm_end_import(imported) == CUVMM_OK && cuvmm_end_import(imported) != CUVMM_OK);
+  EXPECT(cuvmm_end_export(exported) == CUVMM_OK && cuvmm_end_export(exported) != CUVMM_OK);
+
+  EXPECT(cuvmm_end_observation(registration) == CUVMM_OK && mapped == 0);
+  EXPECT(cuvmm_pool_retain(pool) == CUVMM_OK && cuvmm_pool_destroy(pool) == CUVMM_OK);
+  EXPECT(cuvmm_pool_destroy(pool) == CUVMM_OK && cuvmm_pool_destroy(pool) != CUVMM_OK);
+  EXPECT(cuvmm_free(block) == CUVMM_OK);
+}
+
 static void failures(void) {
   EXPECT(cuvmm_allocate(0, SIZE_MAX, NULL) == NULL && cuvmm_last_status() == CUVMM_OUT_OF_MEMORY);
   EXPECT(strstr(cuvmm_last_error(), "out of memory on device 0") != NULL);
@@ -66,7 +104,7 @@ static void failures(void) {
   EXPECT(cuvmm_settings(CUVMM_MAX_DEVICES) == NULL && cuvmm_ort_alloc_for(64) == NULL);
   EXPECT(cuvmm_stat(0, "no such thing", NULL) == CUVMM_INVALID_ARGUMENT);
   EXPECT(cuvmm_pop_label() == CUVMM_INVALID_ARGUMENT);
-  EXPECT(cuvmm_graph_pool_end(0) == CUVMM_INVALID_ARGUMENT);
+  EXPECT(cuvmm_pool_end_capture(0) == CUVMM_INVALID_ARGUMENT);
   EXPECT(cuvmm_save_snapshot(0, "") == CUVMM_FILE_ERROR);
 }
 
@@ -77,7 +115,10 @@ static void nulls(void) {
   EXPECT(cuvmm_save_snapshot(0, NULL) == CUVMM_INVALID_ARGUMENT);
   EXPECT(cuvmm_visit_stats(0, NULL, NULL) == CUVMM_INVALID_ARGUMENT);
   EXPECT(cuvmm_visit_snapshot(0, NULL, NULL) == CUVMM_INVALID_ARGUMENT);
-  EXPECT(cuvmm_graph_pool_create(0, NULL) == CUVMM_INVALID_ARGUMENT);
+  EXPECT(cuvmm_pool_create(0, "a", 0, SIZE_MAX, NULL) == CUVMM_INVALID_ARGUMENT);
+  EXPECT(cuvmm_export(NULL, NULL, NULL, NULL, NULL) == CUVMM_INVALID_ARGUMENT);
+  EXPECT(cuvmm_import(0, NULL, NULL, 0, NULL, NULL) == NULL);
+  EXPECT(cuvmm_import(0, "", NULL, 1, NULL, NULL) == NULL);
   EXPECT(cuvmm_device_count(NULL) == CUVMM_OK && cuvmm_trim(0, 0, NULL) == CUVMM_OK);
 }
 
@@ -86,6 +127,7 @@ int main(void) {
   EXPECT(cuvmm_configure(0, "chunk_size:8MiB") == CUVMM_OK);
   blocks();
   snapshot();
+  pools();
   failures();
   nulls();
   puts("done");

@@ -4,7 +4,9 @@
 // race leaves wrong bytes. Work runs when it is queued, unless its stream waits for a flag. A broken
 // rule aborts. Created streams are non-blocking, and the per-thread stream is the legacy one.
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,7 +27,7 @@ namespace {
 constexpr int DEVICES = 2;
 constexpr size_t DEVICE_BYTES = size_t{1} << 30;
 constexpr size_t GRANULE = size_t{2} << 20;
-enum { OK = 0, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_READY = 600 };
+enum { OK = 0, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_READY = 600, NOT_SUPPORTED = 801, UNKNOWN = 999 };
 
 // Says whether it has run.
 using Work = std::function<bool()>;
@@ -42,6 +44,7 @@ struct Stream {
 struct Chunk {
   int file, device;
   size_t size;
+  bool is_exportable = false, is_imported = false;
 };
 
 struct Mapping {
@@ -137,8 +140,9 @@ CALL(cuDriverGetVersion, (int* version), *version = 13000)
 CALL(cuDeviceGetCount, (int* count), *count = DEVICES)
 CALL(cuDeviceGet, (int* device, int ordinal), *device = ordinal)
 CALL(cuDeviceCanAccessPeer, (int* can, int device, int other), *can = device != other)
-// Of the attributes, only virtual memory management is set.
-CALL(cuDeviceGetAttribute, (int* value, int attribute, int), *value = attribute == 102)
+CALL(cuDeviceGetUuid, (char* uuid, int device), std::memset(uuid, device, 16))
+// Of the attributes, only virtual memory management and descriptors are set.
+CALL(cuDeviceGetAttribute, (int* value, int attribute, int), *value = attribute == 102 || attribute == 103)
 
 CALL(cuDevicePrimaryCtxRetain, (intptr_t * context, int device), *context = device + 1)
 CALL(cuDevicePrimaryCtxRelease_v2, (int))
@@ -166,21 +170,35 @@ extern "C" int cuMemCreate(Chunk** chunk, size_t size, const Properties* propert
   int outcome = OUT_OF_MEMORY, device = properties->device;
   call([&] {
     if (used[device] + size <= DEVICE_BYTES) {
-      *chunk = new Chunk{memfd_create("chunk", 0), device, size};
+      *chunk = new Chunk{memfd_create("chunk", MFD_CLOEXEC), device, size, properties->handle_types == 1};
       require(ftruncate((*chunk)->file, size) == 0, "the host has no room");
       used[device] += size, outcome = OK;
     }
   });
   return outcome;
 }
-CALL(cuMemRelease, (Chunk * chunk), used[chunk->device] -= chunk->size, close(chunk->file), delete chunk)
-CALL(cuMemMap, (char* start, size_t size, size_t, Chunk* chunk, uint64_t),
-     mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, chunk->file, 0),
-     mappings[start] = Mapping{size, {}})
+CALL(cuMemExportToShareableHandle, (int* file, Chunk* chunk, int, uint64_t),
+     require(chunk->is_exportable, "the chunk is not exportable"), *file = fcntl(chunk->file, F_DUPFD_CLOEXEC, 0))
+extern "C" int cuMemImportFromShareableHandle(Chunk** chunk, intptr_t file, int) {
+  struct stat facts;
+  if (fstat(file, &facts) != 0 || !S_ISREG(facts.st_mode) || facts.st_nlink > 0) {
+    return UNKNOWN;
+  }
+  return call([&] { *chunk = new Chunk{dup(file), 0, size_t(facts.st_size), false, true}; });
+}
+CALL(cuMemRelease, (Chunk * chunk),
+     used[chunk->device] -= chunk->is_imported ? 0 : chunk->size, close(chunk->file), delete chunk)
+extern "C" int cuMemMap(char* start, size_t size, size_t, Chunk* chunk, uint64_t) {
+  return size != chunk->size ? NOT_SUPPORTED : call([&] {
+    mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, chunk->file, 0);
+    mappings[start] = Mapping{size, {}};
+  });
+}
 CALL(cuMemSetAccess, (char* start, size_t, const Access* access, size_t),
      mappings.at(start).users.insert(access->device))
 CALL(cuMemUnmap, (char* start, size_t size), mappings.erase(start), reserve(start, size, MAP_FIXED))
 CALL(cuMemHostAlloc, (void** pointer, size_t size, unsigned), *pointer = std::calloc(1, size))
+CALL(cuMemFreeHost, (void* pointer), std::free(pointer))
 
 CALL(cuStreamCreate, (Stream * *stream, unsigned), *stream = &streams.emplace_back(Stream{current_device()}))
 CALL(cuStreamDestroy_v2, (Stream * stream), find(stream).is_destroyed = true)
@@ -198,6 +216,9 @@ CALL(cuMemcpyDtoDAsync_v2, (char* to, const char* from, size_t size, Stream* str
      enqueue(find(stream), [=] { return std::memcpy(to, from, size); }))
 CALL(cuMemcpyDtoHAsync_v2, (char* to, const char* from, size_t size, Stream* stream),
      require_access(find(stream).device, from, size),
+     enqueue(find(stream), [=] { return std::memcpy(to, from, size); }))
+CALL(cuMemcpyHtoDAsync_v2, (char* to, const char* from, size_t size, Stream* stream),
+     require_access(find(stream).device, to, size),
      enqueue(find(stream), [=] { return std::memcpy(to, from, size); }))
 
 CALL(cuEventCreate, (Event * *event, unsigned), *event = new Event)

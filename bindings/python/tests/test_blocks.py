@@ -151,7 +151,7 @@ def test_threads_keep_their_data_under_a_tight_limit():
 
 def test_a_forked_child_can_free_and_cannot_allocate():
     stream = Stream()
-    pointer, pool = stream.filled(MIB, 1), cuvmm.GraphPool()
+    pointer, pool = stream.filled(MIB, 1), cuvmm.Pool("graph")
     if (child := os.fork()) == 0:
         try:
             cuvmm.free(pointer)
@@ -169,7 +169,7 @@ def test_a_forked_child_can_free_and_cannot_allocate():
 
 
 def test_a_graph_keeps_its_memory_until_its_pool_is_closed():
-    stream, pool = Stream(), cuvmm.GraphPool()
+    stream, pool = Stream(), cuvmm.Pool("graph")
     with pool.capture(stream):
         stream.begin_capture()
         temporary, output = stream.filled(8 * MIB, 7), cuvmm.allocate(8 * MIB, stream=stream)
@@ -185,13 +185,13 @@ def test_a_graph_keeps_its_memory_until_its_pool_is_closed():
     pool.close()
     assert cuvmm.trim() == 8 * MIB
     assert stream.values(output) == {7}
-    with pytest.raises(cuvmm.InvalidArgumentError, match="no graph pool"), pool.capture(stream):
+    with pytest.raises(cuvmm.InvalidArgumentError, match="no pool"), pool.capture(stream):
         pass
 
 
 @pytest.mark.parametrize("occasion", [cuvmm.trim, lambda: cuvmm.allocate(16 * MIB)])
 def test_an_abandoned_pool_comes_back_after_a_launch_on_an_unknown_stream(occasion):
-    stream, unknown, pool = Stream(), Stream(), cuvmm.GraphPool()
+    stream, unknown, pool = Stream(), Stream(), cuvmm.Pool("graph")
     cuvmm.set_limit(16 * MIB)
     with pool.capture(stream):
         stream.begin_capture()
@@ -208,7 +208,7 @@ def test_an_abandoned_pool_comes_back_after_a_launch_on_an_unknown_stream(occasi
     stream.end_capture()
     threading.Timer(0.2, unknown.resume).start()
     occasion()
-    assert (stream.fetched(), cuvmm.stats()["graph_pool_bytes.current"]) == ({7}, 0)
+    assert (stream.fetched(), cuvmm.stats()["kept_bytes.current"]) == ({7}, 0)
     assert cuvmm.stats()["num_ooms"] == 0
 
 
@@ -217,7 +217,7 @@ def test_a_capture_with_no_pool_is_refused_and_survives():
     pointer = stream.filled(MIB, 1)
     stream.begin_capture()
     stream.fill(pointer, MIB, 2)
-    with pytest.raises(cuvmm.Error, match="graph pool"):
+    with pytest.raises(cuvmm.Error, match="a pool in C"):
         cuvmm.allocate(MIB, stream=stream)
     with pytest.raises(cuvmm.Error, match="can't be forgotten"):
         cuvmm.forget_stream(stream)
@@ -239,7 +239,7 @@ def test_each_device_has_its_own_allocator():
 @pytest.mark.stand_in
 @pytest.mark.parametrize("is_capturing", [False, True])
 def test_a_stream_of_a_peer_holds_a_block_back(is_capturing):
-    home, reader, pool = Stream(0), Stream(1), cuvmm.GraphPool(1)
+    home, reader, pool = Stream(0), Stream(1), cuvmm.Pool("graph", device=1)
     pointer = home.filled(8 * MIB, 1)
     cuvmm.allow_peer(0, 1)
     reader.stall()

@@ -184,7 +184,7 @@ def test_a_borrowed_stream_is_kept_alive():
 @pytest.mark.gpu
 def test_a_capture_allocates_from_a_graph_pool():
     cuvmm.cupy.install()
-    stream, pool, x = cupy.cuda.Stream(non_blocking=True), cuvmm.GraphPool(), cupy.ones(MIB)
+    stream, pool, x = cupy.cuda.Stream(non_blocking=True), cuvmm.Pool("graph"), cupy.ones(MIB)
     (x * 2 + 1).sum().get()
     with stream, pool.capture(stream):
         stream.begin_capture()
@@ -198,6 +198,6 @@ def test_a_capture_allocates_from_a_graph_pool():
         assert (float(y.sum()), float(sentinel.sum())) == (7 * MIB, 9 * MIB)
 
         stream.begin_capture()
-        with pytest.raises(cuvmm.Error, match="graph pool"):
+        with pytest.raises(cuvmm.Error, match="a pool in C"):
             x * 2
         stream.end_capture()

@@ -38,11 +38,19 @@ def test_the_package_has_the_version_of_its_library_and_needs_nothing():
 
 def test_the_signatures_are_those_of_the_header():
     def kind_in_c(declaration):
-        words = {"size_t": "word", "uint64_t": "word", "int": "int", "enum": "int"}
+        words = {
+            "size_t": "word",
+            "uint64_t": "word",
+            "int": "int",
+            "uint32_t": "half",
+            "enum": "int",
+        }
         return "pointer" if "*" in declaration else words.get(declaration.split()[0], "pointer")
 
     def kind_in_python(kind):
-        return {ctypes.c_uint64: "word", ctypes.c_int: "int"}.get(kind, "pointer")
+        return {ctypes.c_uint64: "word", ctypes.c_int: "int", ctypes.c_uint32: "half"}.get(
+            kind, "pointer"
+        )
 
     header = re.sub("//.*", "", (cuvmm.include_dir() / "cuvmm.h").read_text())
     for name, kinds in _library.SIGNATURES.items():
@@ -54,7 +62,8 @@ def test_the_signatures_are_those_of_the_header():
 @pytest.mark.no_driver
 @pytest.mark.skipif(has_a_driver(), reason="this machine has a driver")
 def test_with_no_driver_each_call_says_so():
-    for call in cuvmm.stats, cuvmm.trim, cuvmm.settings, cuvmm.GraphPool, lambda: cuvmm.allocate(1):
+    makers = lambda: cuvmm.allocate(1), lambda: cuvmm.Pool("a"), lambda: cuvmm.Import("", [])
+    for call in cuvmm.stats, cuvmm.trim, cuvmm.settings, *makers:
         with pytest.raises(cuvmm.Error, match="no CUDA driver is installed"):
             call()
 

@@ -12,9 +12,9 @@ from driver import MIB, stat
 from pytorch import filled, holds, installed, keep_busy, load_kernels, torch
 
 
-def in_graphs():
+def kept():
     torch.cuda.empty_cache()
-    return cuvmm.stats()["graph_pool_bytes.current"]
+    return cuvmm.stats()["kept_bytes.current"]
 
 
 def capture(work, **options):
@@ -42,7 +42,7 @@ def test_a_graph_keeps_its_memory_through_trims_and_moves():
     assert all(holds(sentinel, 9) for sentinel in sentinels)
 
     del graph
-    assert in_graphs() == 0
+    assert kept() == 0
     assert holds(y, 8)
 
 
@@ -50,12 +50,12 @@ def test_a_graph_keeps_its_memory_through_trims_and_moves():
 def test_a_shared_pool_lasts_until_its_last_graph_has_gone():
     x, pool = filled(64 * MIB, 1), torch.cuda.graph_pool_handle()
     graphs = [capture(lambda: x.copy_(x + 1), pool=pool)[0] for _ in range(5)]
-    assert in_graphs() == 64 * MIB
+    assert kept() == 64 * MIB
     for _ in range(5):
-        assert in_graphs() == 64 * MIB
+        assert kept() == 64 * MIB
         graphs.pop().replay()
     assert holds(x, 6)
-    assert in_graphs() == 0
+    assert kept() == 0
 
 
 @installed
@@ -87,7 +87,7 @@ def test_a_capture_that_fails_gives_its_memory_back():
     with ThreadPoolExecutor(1) as thread, pytest.raises(RuntimeError, match="captur"):
         thread.submit(capture, lambda: (x + 1).sum().item()).result()
     gc.collect()
-    assert in_graphs() == 0
+    assert kept() == 0
     assert stat("reserved_bytes") <= 66 * MIB
     assert holds(x + 1, 2)
 

@@ -10,7 +10,7 @@ A `device` of None is that of the thread's CUDA context, or 0 if it has none.
 from . import cupy as cupy
 from . import onnxruntime as onnxruntime
 from . import torch as torch
-from ._blocks import GraphPool, allocate, describe, forget_stream, free, record_stream
+from ._blocks import allocate, describe, forget_stream, free, record_stream
 from ._devices import allow_peer, configure, device_count, set_limit, settings, trim
 from ._errors import Error, InvalidArgumentError, OutOfMemoryError
 from ._inspection import (
@@ -22,12 +22,16 @@ from ._inspection import (
     stats,
 )
 from ._library import include_dir, library_path, version
+from ._pools import Pool
+from ._sharing import Export, Import
 
 __all__ = [
     "Error",
-    "GraphPool",
+    "Export",
+    "Import",
     "InvalidArgumentError",
     "OutOfMemoryError",
+    "Pool",
     "allocate",
     "allow_peer",
     "configure",

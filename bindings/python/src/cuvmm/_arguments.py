@@ -1,7 +1,8 @@
 """Checking what goes to C. ctypes would wrap a number and cut a text short without a word."""
 
 import operator
-from typing import SupportsIndex
+from collections.abc import Mapping
+from typing import Any, SupportsIndex
 
 from ._errors import InvalidArgumentError
 
@@ -18,6 +19,13 @@ def as_unsigned(value: SupportsIndex, name: str, most: int = SIZE_MAX) -> int:
     if not 0 <= number <= most:
         raise InvalidArgumentError(f"{name} must be from 0 to {most}, and is {number}")
     return number
+
+
+def as_choice(value: object, name: str, choices: Mapping[Any, int]) -> int:
+    if value not in list(choices):
+        known = " or ".join(map(repr, choices))
+        raise InvalidArgumentError(f"{name} must be {known}, and is {value!r}")
+    return choices[value]
 
 
 def as_device(device: SupportsIndex | None) -> int:

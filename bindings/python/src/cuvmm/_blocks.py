@@ -1,11 +1,9 @@
-"""Blocks by their pointers, their streams, and pools for graphs.
+"""Blocks by their pointers, and their streams.
 
 A `stream` is a handle, None for the legacy stream, or a stream of PyTorch, CuPy or cuda.core.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
-from ctypes import c_int, c_size_t, c_uint64
+from ctypes import c_int, c_size_t
 
 from ._arguments import as_device, as_stream, as_unsigned
 from ._library import check, last_failure, library
@@ -46,47 +44,3 @@ def record_stream(pointer: int, stream: object, *, device: int | None = None) ->
 def forget_stream(stream: object) -> None:
     """Comes before a stream that has allocated, or been recorded, is destroyed."""
     check(library().cuvmm_forget_stream(as_stream(stream)))
-
-
-class GraphPool:
-    """Keeps the memory of graphs that PyTorch doesn't capture, until it is closed.
-
-    Dropping this object gives nothing back, since a graph may outlive it.
-    """
-
-    __module__ = "cuvmm"
-
-    def __init__(self, device: int | None = None) -> None:
-        handle = c_uint64()
-        check(library().cuvmm_graph_pool_create(as_device(device), handle))
-        self._handle = handle.value
-        self._is_closed = False
-
-    @contextlib.contextmanager
-    def capture(self, stream: object) -> Iterator[None]:
-        """Goes around the beginning and the end of a capture on `stream`."""
-        check(library().cuvmm_graph_pool_begin(self._handle, as_stream(stream)))
-        try:
-            yield
-        finally:
-            if not self._is_closed:
-                check(library().cuvmm_graph_pool_end(self._handle))
-
-    def close(self) -> None:
-        """Says that the graphs will not be launched again. Live blocks stay valid.
-
-        Launches may still be queued on streams that have allocated or been recorded.
-        """
-        self._give_up(library().cuvmm_graph_pool_destroy)
-
-    def abandon(self) -> None:
-        """Like `close`, when launches may be queued on any stream.
-
-        The next trim or shortage waits for the whole device, and only then takes the memory back.
-        """
-        self._give_up(library().cuvmm_graph_pool_abandon)
-
-    def _give_up(self, function: Callable[[int], int]) -> None:
-        if not self._is_closed:
-            check(function(self._handle))
-            self._is_closed = True

@@ -9,15 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ._arguments import as_device, as_text, without_nul
-from ._library import StatVisitor, check, library
+from ._library import check, library, visit_stats
 
 
 def stats(device: int | None = None) -> dict[str, int]:
     """The statistics of all hosts together, under the names of `torch.cuda.memory_stats()`."""
-    found: dict[str, int] = {}
-    visitor = StatVisitor(lambda _, name, value: found.update({name.decode(): value}))
-    check(library().cuvmm_visit_stats(as_device(device), visitor, None))
-    return found
+    return visit_stats(library().cuvmm_visit_stats, as_device(device))
 
 
 def reset_peak_stats(device: int | None = None) -> None:

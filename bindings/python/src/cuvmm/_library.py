@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import os
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+import weakref
+from collections.abc import Callable
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +28,38 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_record_stream": (c_int, c_void_p, c_int, c_void_p),
     "cuvmm_describe": (c_int, c_void_p, POINTER(c_int), POINTER(c_size_t)),
     "cuvmm_trim": (c_int, c_int, c_size_t, POINTER(c_size_t)),
-    "cuvmm_graph_pool_create": (c_int, c_int, POINTER(c_uint64)),
-    "cuvmm_graph_pool_begin": (c_int, c_uint64, c_void_p),
-    "cuvmm_graph_pool_end": (c_int, c_uint64),
-    "cuvmm_graph_pool_destroy": (c_int, c_uint64),
-    "cuvmm_graph_pool_abandon": (c_int, c_uint64),
+    "cuvmm_pool_create": (c_int, c_int, c_char_p, c_uint32, c_size_t, POINTER(c_uint64)),
+    "cuvmm_pool_destroy": (c_int, c_uint64),
+    "cuvmm_pool_abandon": (c_int, c_uint64),
+    "cuvmm_pool_trim": (c_int, c_uint64, POINTER(c_size_t)),
+    "cuvmm_pool_describe": (c_int, c_uint64, POINTER(c_int), POINTER(c_int), POINTER(c_int)),
+    "cuvmm_pool_visit_stats": (c_int, c_uint64, StatVisitor, c_void_p),
+    "cuvmm_pool_begin_capture": (c_int, c_uint64, c_void_p),
+    "cuvmm_pool_end_capture": (c_int, c_uint64),
+    "cuvmm_pool_sleep": (c_int, c_uint64, c_int),
+    "cuvmm_pool_wake": (c_int, c_uint64),
+    "cuvmm_pool_release_host_memory": (c_int, c_uint64, POINTER(c_size_t)),
+    "cuvmm_push_pool": (c_int, c_uint64),
+    "cuvmm_pop_pool": (c_int,),
+    "cuvmm_export": (
+        c_int,
+        c_void_p,
+        POINTER(c_uint64),
+        POINTER(c_char_p),
+        POINTER(POINTER(c_int)),
+        POINTER(c_size_t),
+    ),
+    "cuvmm_end_export": (c_int, c_uint64),
+    "cuvmm_import": (
+        c_void_p,
+        c_int,
+        c_char_p,
+        POINTER(c_int),
+        c_size_t,
+        c_void_p,
+        POINTER(c_size_t),
+    ),
+    "cuvmm_end_import": (c_int, c_void_p),
     "cuvmm_configure": (c_int, c_int, c_char_p),
     "cuvmm_set_limit": (c_int, c_int, c_size_t),
     "cuvmm_settings": (c_char_p, c_int),
@@ -87,3 +116,19 @@ def last_failure() -> Error:
 def check(status: int) -> None:
     if status != 0:
         raise last_failure()
+
+
+def visit_stats(function: Callable[..., int], of: int) -> dict[str, int]:
+    found: dict[str, int] = {}
+    visitor = StatVisitor(lambda _, name, value: found.update({name.decode(): value}))
+    check(function(of, visitor, None))
+    return found
+
+
+def ending(
+    owner: object, end: Callable[[int], int], handle: int
+) -> "weakref.finalize[[int], object]":
+    """Calls `end` once: when the result is called, or `owner` is collected. At exit, it doesn't."""
+    finalizer = weakref.finalize(owner, end, handle)
+    finalizer.atexit = False
+    return finalizer

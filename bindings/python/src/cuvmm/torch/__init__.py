@@ -1,26 +1,30 @@
 """cuvmm under PyTorch."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._errors import Error
+from .._errors import Error, InvalidArgumentError
 from .._library import library
+from .._pools import Pool, adopt
 
-__all__ = ["install"]
+__all__ = ["graph_pool_handle", "install", "pool_of", "use_pool"]
 
 _OLDEST = (2, 11)
+# As in calls.hpp.
+_NAMED_POOLS = 1 << 62
 _TOO_LATE = (
     "cuvmm.torch.install() comes too late: PyTorch has already started CUDA with its own "
     "allocator. Call it first, before anything uses the GPU or asks for a device's properties."
 )
 
 _lock = threading.Lock()
-_is_installed = False
+_installed: ctypes.CDLL | None = None
 
 
 def install() -> None:
@@ -33,9 +37,9 @@ def install() -> None:
 
     from . import _build
 
-    global _is_installed
+    global _installed
     with _lock:
-        if _is_installed:
+        if _installed is not None:
             return
         if torch.version.cuda is None:
             raise Error(f"PyTorch {torch.__version__} was built without CUDA")
@@ -52,12 +56,60 @@ def install() -> None:
             raise Error(_TOO_LATE)
         for edge in "capture_begin", "capture_end":
             _report_failures(torch.cuda.CUDAGraph, edge, built.cuvmm_torch_capture_has_raised)
-        _is_installed = True
+        built.cuvmm_torch_retain_pool.restype = ctypes.c_uint64
+        _installed = built
     for name in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
         if os.environ.get(name):
             warnings.warn(
                 f"cuvmm doesn't read {name}: put its settings in CUVMM_CONF", stacklevel=2
             )
+
+
+@contextlib.contextmanager
+def use_pool(pool: Pool) -> Iterator[None]:
+    """Sends the tensors that this thread makes on the pool's device to `pool`.
+
+    Those in a capture still go to the graph's pool. A backward pass runs on other threads.
+    """
+    import torch
+
+    _require_installed()
+    # PyTorch makes cuBLAS's workspace at its first use, and all later products need it awake.
+    with torch.cuda.device(_checked(pool).device):
+        if not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_blas_handle()
+    with pool.use():
+        yield
+
+
+def graph_pool_handle(pool: Pool) -> Any:
+    """What `torch.cuda.graph` and its kin take as `pool=`, to capture into `pool`."""
+    _require_installed()
+    return 0, _NAMED_POOLS + _checked(pool)._handle
+
+
+def pool_of(graph: Any) -> Pool:
+    """The pool that a `torch.cuda.CUDAGraph` was captured into. The result keeps its memory."""
+    import torch
+
+    if not isinstance(graph, torch.cuda.CUDAGraph):
+        raise TypeError(f"a graph must be a torch.cuda.CUDAGraph, and is {graph!r}")
+    handle = _require_installed().cuvmm_torch_retain_pool(*map(ctypes.c_uint64, graph.pool()))
+    if handle == 0:
+        raise InvalidArgumentError("the graph has no pool: it has been reset")
+    return adopt("graph", handle)
+
+
+def _checked(pool: Pool) -> Pool:
+    if not isinstance(pool, Pool):
+        raise TypeError(f"a pool must be a cuvmm.Pool, and is {pool!r}")
+    return pool
+
+
+def _require_installed() -> ctypes.CDLL:
+    if _installed is None:
+        raise Error("PyTorch is not on cuvmm: call cuvmm.torch.install() first")
+    return _installed
 
 
 def _report_failures(owner: type, name: str, report: Callable[[], object]) -> None:

@@ -17,10 +17,11 @@ namespace {
 
 namespace pluggable = torch::cuda::CUDAPluggableAllocator;
 
-constexpr const char* IPC = "sending CUDA tensors to other processes: send CPU tensors";
+constexpr const char* IPC = "sending CUDA tensors to other processes: send CPU tensors, or use cuvmm.Export";
 constexpr const char* OTHER_POOLS =
     "memory pools outside a capture, which torch.cuda.MemPool and the modes reduce-overhead and "
-    "max-autotune of torch.compile need: use the default mode, or max-autotune-no-cudagraphs";
+    "max-autotune of torch.compile need: use cuvmm.torch.use_pool for the first, and the default "
+    "mode or max-autotune-no-cudagraphs for the others";
 
 void delete_tensor_memory(void* pointer);
 
@@ -125,7 +126,7 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
   void cacheInfo(c10::DeviceIndex device, size_t* largest) override {
     auto now = [&](const std::string& name) { return stat_of(device, (name + ".current").c_str()); };
     size_t held = now("reserved_bytes.all");
-    size_t bound = now("active_bytes.all") + now("inactive_split_bytes.all") + now("graph_pool_bytes");
+    size_t bound = now("active_bytes.all") + now("inactive_split_bytes.all") + now("kept_bytes");
     *largest = std::max(*largest, getMemoryInfo(device).first + held - std::min(held, bound));
   }
 
@@ -152,8 +153,8 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
     graph_pools_.release(device, id);
   }
 
-  void write_off_failed_capture() {
-    graph_pools_.write_off_failed_capture();
+  GraphPools& graph_pools() {
+    return graph_pools_;
   }
 
   // Other devices.
@@ -387,7 +388,11 @@ extern "C" bool cuvmm_torch_install() {
 }
 
 extern "C" void cuvmm_torch_capture_has_raised() {
-  instance().write_off_failed_capture();
+  instance().graph_pools().write_off_failed_capture();
+}
+
+extern "C" uint64_t cuvmm_torch_retain_pool(uint64_t first, uint64_t second) {
+  return instance().graph_pools().retain({first, second});
 }
 
 } // namespace cuvmm_torch

@@ -12,6 +12,9 @@ namespace cuvmm_torch {
 
 using namespace c10::cuda::CUDACachingAllocator;
 
+// The second half of the id of a named pool is this plus its handle. PyTorch counts from 1.
+constexpr uint64_t NAMED_POOLS = uint64_t{1} << 62;
+
 inline void check(cuvmm_status status) {
   TORCH_CHECK(status == CUVMM_OK, "cuvmm: ", cuvmm_last_error());
 }

@@ -17,12 +17,10 @@ class GraphPools {
     std::lock_guard lock(mutex_);
     auto pool = pools_.find({device, id});
     if (pool == pools_.end()) {
-      uint64_t handle = 0;
-      check(cuvmm_graph_pool_create(device, &handle));
-      pool = pools_.insert({{device, id}, {handle, 0, std::nullopt}}).first;
+      pool = pools_.insert({{device, id}, {open(device, id), 0, std::nullopt}}).first;
     }
     pool->second.graphs += 1;
-    if (cuvmm_graph_pool_begin(pool->second.handle, stream) != CUVMM_OK) {
+    if (cuvmm_pool_begin_capture(pool->second.handle, stream) != CUVMM_OK) {
       drop_graph(pool);
       check(cuvmm_last_status());
     }
@@ -58,6 +56,17 @@ class GraphPools {
     }
   }
 
+  // Gives the pool another owner, and its handle. That is 0 if it has no graph.
+  uint64_t retain(c10::MempoolId_t id) {
+    std::lock_guard lock(mutex_);
+    for (const auto& [key, pool] : pools_) {
+      if (key.second == id && cuvmm_pool_retain(pool.handle) == CUVMM_OK) {
+        return pool.handle;
+      }
+    }
+    return 0;
+  }
+
   // PyTorch's ids, by our handles.
   std::map<uint64_t, c10::MempoolId_t> ids() {
     std::lock_guard lock(mutex_);
@@ -82,6 +91,14 @@ class GraphPools {
 
   using Pools = std::map<std::pair<c10::DeviceIndex, c10::MempoolId_t>, Pool>;
 
+  static uint64_t open(c10::DeviceIndex device, c10::MempoolId_t id) {
+    uint64_t handle = id.second - NAMED_POOLS;
+    check(
+        id.second > NAMED_POOLS ? cuvmm_pool_retain(handle)
+                                : cuvmm_pool_create(device, "graph", 0, SIZE_MAX, &handle));
+    return handle;
+  }
+
   static bool is_over(const Capture& capture) {
     cudaStreamCaptureStatus status{};
     if (cudaStreamIsCapturing(capture.stream, &status) != cudaSuccess) {
@@ -92,13 +109,13 @@ class GraphPools {
   }
 
   static bool end_capture(Pool& pool) {
-    return std::exchange(pool.capture, std::nullopt) && cuvmm_graph_pool_end(pool.handle) == CUVMM_OK;
+    return std::exchange(pool.capture, std::nullopt) && cuvmm_pool_end_capture(pool.handle) == CUVMM_OK;
   }
 
   // A replay may be queued on a stream that cuvmm has never seen.
   void drop_graph(Pools::iterator pool) {
     if (--pool->second.graphs == 0) {
-      cuvmm_graph_pool_abandon(pool->second.handle);
+      cuvmm_pool_abandon(pool->second.handle);
       pools_.erase(pool);
     }
   }

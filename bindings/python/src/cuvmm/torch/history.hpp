@@ -188,6 +188,8 @@ class History {
         segment.is_expandable = info.config_metadata.expandable_segments = record.is_expandable;
         if (auto id = pool_ids.find(record.pool); id != pool_ids.end()) {
           segment.owner_private_pool_id = id->second;
+        } else if (record.pool != 0) {
+          segment.owner_private_pool_id = {0, NAMED_POOLS + record.pool};
         }
         return;
       }

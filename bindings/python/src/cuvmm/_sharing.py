@@ -1,0 +1,89 @@
+"""Blocks that go to other processes, and that come from them."""
+
+from collections.abc import Iterable
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64
+from typing import Any, NoReturn
+
+from ._arguments import as_device, as_stream, as_text, as_unsigned
+from ._errors import InvalidArgumentError
+from ._library import check, ending, last_failure, library
+
+
+class Export:
+    """The block at `pointer`, of an exportable pool, as a `description` and `descriptors`.
+
+    Until this is closed or collected, the memory is not moved, reused or put to sleep. An importer
+    can read and write all that lies in the block's chunks, and nothing orders its work.
+    """
+
+    __module__ = "cuvmm"
+
+    def __init__(self, pointer: int) -> None:
+        handle, text, numbers, count = c_uint64(), c_char_p(), POINTER(c_int)(), c_size_t()
+        check(
+            library().cuvmm_export(as_unsigned(pointer, "a pointer"), handle, text, numbers, count)
+        )
+        self._ending = ending(self, library().cuvmm_end_export, handle.value)
+        self.description = (text.value or b"").decode()
+        self._descriptors = tuple(numbers[: count.value])
+
+    @property
+    def descriptors(self) -> tuple[int, ...]:
+        """For `socket.send_fds` or `pass_fds`. They stay the export's to close."""
+        if not self._ending.alive:
+            raise InvalidArgumentError("the export has been closed")
+        return self._descriptors
+
+    def close(self) -> None:
+        """Comes once the importers have finished, or have died."""
+        check(self._ending() or 0)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an export can't be pickled: send its descriptors with socket.send_fds")
+
+
+class Import:
+    """Another process's `Export`, mapped at `pointer` with `size` bytes, for work on `stream`.
+
+    `torch.as_tensor(it, device="cuda")` and `cupy.asarray(it)` give its bytes, and keep it alive.
+    """
+
+    __module__ = "cuvmm"
+
+    def __init__(
+        self,
+        description: str | bytes,
+        descriptors: Iterable[int],
+        *,
+        device: int | None = None,
+        stream: object = None,
+    ) -> None:
+        if isinstance(description, bytes):
+            description = description.decode(errors="replace")
+        text, size = as_text(description.rstrip("\0"), "a description"), c_size_t()
+        numbers = [as_unsigned(it, "a descriptor", 2**31 - 1) for it in descriptors]
+        given = (c_int * len(numbers))(*numbers), len(numbers)
+        pointer = library().cuvmm_import(as_device(device), text, *given, as_stream(stream), size)
+        if pointer is None:
+            raise last_failure()
+        self._ending = ending(self, library().cuvmm_end_import, pointer)
+        self.pointer: int = pointer
+        self.size = size.value
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not self._ending.alive:
+            raise InvalidArgumentError("the import has been closed")
+        return {
+            "shape": (self.size,),
+            "typestr": "|u1",
+            "data": (self.pointer, False),
+            "version": 3,
+        }
+
+    def close(self) -> None:
+        """Unmaps it, after the work that the known streams have now. Collecting it does too."""
+        check(self._ending() or 0)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an import can't be copied or pickled")
