@@ -74,10 +74,13 @@ def use_pool(pool: Pool) -> Iterator[None]:
     import torch
 
     _require_installed()
-    # PyTorch makes cuBLAS's workspace at its first use, and all later products need it awake.
+    # PyTorch makes the workspaces of cuBLAS and cuBLASLt at their first use, and all later
+    # products need them awake.
     with torch.cuda.device(_checked(pool).device):
         if not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_blas_handle()
+            square = torch.empty(16, 16, dtype=torch.float32, device="cuda")
+            torch.nn.functional.linear(square, square, square[0])
     with pool.use():
         yield
 
