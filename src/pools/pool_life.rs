@@ -17,7 +17,9 @@ use crate::streams::StreamId;
 impl Pools {
     pub fn open_pool(&mut self, terms: PoolTerms) -> Result<PoolNumber> {
         let (flags, stats) = (self.flags_for(&terms)?, Default::default());
-        Ok(self.private.add(Private { terms, flags, is_open: true, graphs: 0, stats, nap: None }))
+        let has_flags = flags != ChunkFlags::default();
+        let pool = Private { terms, flags, has_flags, is_open: true, graphs: 0, stats, nap: None };
+        Ok(self.private.add(pool))
     }
 
     /// Its owner has gone.
@@ -122,8 +124,8 @@ impl Pools {
 
     /// Ends a pool that has no owner and no graph, if it can be ended yet.
     fn dissolve(&mut self, number: PoolNumber) {
-        let Private { terms, is_open, graphs, stats, nap, .. } = &self.private[number];
-        let is_plain = !terms.is_exportable && terms.rdma.is_none() && nap.is_none();
+        let Private { has_flags, is_open, graphs, stats, nap, .. } = &self.private[number];
+        let is_plain = !has_flags && nap.is_none();
         let has_blocks = stats.requested_bytes.current + stats.sleeping_bytes.current > 0;
         if *is_open || *graphs > 0 || has_blocks && !is_plain {
             return;

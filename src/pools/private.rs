@@ -29,6 +29,8 @@ pub(super) struct Private {
     pub terms: PoolTerms,
     /// Those of its next chunk.
     pub flags: ChunkFlags,
+    /// Whether any of its chunks may have a flag.
+    pub has_flags: bool,
     /// Whether its owner still has it.
     pub is_open: bool,
     /// Those whose launches may not have run.

@@ -146,6 +146,15 @@ fn blocks_outlive_their_pool_and_no_other_block_enters_a_chunk_that_was_exportab
 }
 
 #[test]
+fn the_end_of_a_fallback_pool_that_only_preferred_a_flag_waits_for_nothing() {
+    let rig = Rig::on(Backend::Fallback);
+    let (lane, pool) = (rig.lane(), rig.pool("a").rdma(Rdma::Preferred).build().unwrap());
+    let address = cycle_in(&rig, &pool, GIB, &lane);
+    drop(pool);
+    assert_eq!(rig.without_driver_calls(|| rig.cycle(GIB, &lane)), address);
+}
+
+#[test]
 fn a_graph_in_a_named_pool_keeps_its_memory_from_the_pools_other_blocks() {
     for backend in BACKENDS {
         let rig = Rig::on(backend);

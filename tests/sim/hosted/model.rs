@@ -3,9 +3,9 @@
 //! Such a program orders a block's stream after the block's other users only just before it writes
 //! to something newly allocated there. The simulated driver reports any race or early unmap.
 
-use cuvmm::host::Captures;
+use cuvmm::host::{Captures, Hosted};
 use cuvmm::sim::{SimConfig, SimStream};
-use cuvmm::{Allocator, Block, Error};
+use cuvmm::{Allocator, Backend, Block, Error, Pool};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
@@ -20,6 +20,7 @@ enum Step {
     Allocate {
         lane: usize,
         bytes: usize,
+        in_pool: bool,
     },
     Read {
         block: Index,
@@ -35,6 +36,8 @@ enum Step {
         lane: usize,
     },
     Trim,
+    /// The pool sleeps and wakes.
+    Nap,
     /// `inside` happens on the other streams meanwhile.
     Capture {
         lane: usize,
@@ -54,13 +57,14 @@ fn sizes() -> impl Strategy<Value = usize> {
 
 fn plain_steps() -> impl Strategy<Value = Step> {
     prop_oneof![
-        10 => (0..LANES, sizes()).prop_map(|(lane, bytes)| Step::Allocate { lane, bytes }),
+        10 => (0..LANES, sizes(), prop::bool::weighted(0.3))
+            .prop_map(|(lane, bytes, in_pool)| Step::Allocate { lane, bytes, in_pool }),
         8 => (any::<Index>(), 0..LANES, prop::bool::weighted(0.2))
             .prop_map(|(block, lane, is_recorded)| Step::Read { block, lane, is_recorded }),
         9 => any::<Index>().prop_map(Step::Free),
         8 => (0..LANES, 0..20usize).prop_map(|(lane, kernels)| Step::Advance { lane, kernels }),
         1 => (0..LANES).prop_map(|lane| Step::Forget { lane }),
-        1 => Just(Step::Trim),
+        2 => select(vec![Step::Trim, Step::Nap]),
         1 => (any::<Index>(), 0..LANES).prop_map(|(which, lane)| Step::DropGraph { which, lane }),
     ]
 }
@@ -89,6 +93,7 @@ struct Program {
     /// The reads of each lane's freed blocks that it has not waited for.
     debts: [Vec<SimStream>; LANES],
     captured: Option<usize>,
+    pool: Pool,
     rig: HostRig,
 }
 
@@ -108,9 +113,14 @@ impl Program {
                 if self.captured == Some(lane) => {}
             Step::Read { .. } | Step::Free(_) if self.live.is_empty() => {}
             Step::DropGraph { .. } if self.graphs.is_empty() => {}
-            Step::Allocate { lane: at, bytes } => {
+            Step::Allocate { lane: at, bytes, in_pool } => {
                 let lane = &self.lanes[at];
-                let Some(block) = unless_full(rig.allocate(bytes, &lane.stream)) else { return };
+                let outcome = if in_pool {
+                    self.pool.allocate(bytes, &lane.stream)
+                } else {
+                    rig.allocate(bytes, &lane.stream)
+                };
+                let Some(block) = unless_full(outcome) else { return };
                 self.debts[at].drain(..).for_each(|read| lane.queue.wait_for(&read));
                 lane.queue.write(block.address(), bytes, block.address());
                 let (home, written) = ((at, self.serials[at]), event_on(lane));
@@ -143,6 +153,11 @@ impl Program {
                 self.debts[lane].clear();
             }
             Step::Trim => drop(rig.trim().unwrap()),
+            Step::Nap => {
+                let is_possible = rig.backend() == Backend::Vmm && self.captured.is_none();
+                assert_eq!(Hosted::sleep(&self.pool, true, [].into_iter()).is_ok(), is_possible);
+                self.pool.wake().unwrap();
+            }
             Step::Capture { lane, bytes, inside } => self.capture(lane, bytes, inside),
             Step::DropGraph { which, lane } => {
                 let (_pool, address, bytes) =
@@ -186,7 +201,8 @@ proptest! {
         let rig = HostRig::new(SimConfig::default(), settings);
         let (live, graphs, serials, debts) = Default::default();
         let lanes = [0; LANES].map(|_| rig.lane());
-        let mut program = Program { live, graphs, lanes, serials, debts, captured: None, rig };
+        let pool = rig.pool("a").build().unwrap();
+        let mut program = Program { live, graphs, lanes, serials, debts, captured: None, pool, rig };
         steps.into_iter().for_each(|step| program.perform(step));
 
         program.graphs.clear();
