@@ -71,8 +71,8 @@ fn parse(text: &str) -> Result<Description, String> {
     let total = chunks.iter().fold(0, |sum: usize, &len| sum.saturating_add(len));
     let (first, last) = (chunks[0], chunks[chunks.len() - 1]);
     let is_covered =
-        offset < first && len > 0 && (total - last + 1..=total).contains(&(offset + len));
-    if total > MAX_BYTES || chunks.contains(&0) || !is_covered {
+        || offset < first && len > 0 && (total - last + 1..=total).contains(&(offset + len));
+    if total > MAX_BYTES || chunks.contains(&0) || !is_covered() {
         return Err("has a block that doesn't match its chunks".into());
     }
     Ok(Description { device, offset, len, chunks })
@@ -122,6 +122,7 @@ mod tests {
             ("3000", "1536", "doesn't match"),
             ("3000", "5633", "doesn't match"),
             ("2048,", "2048,0,", "doesn't match"),
+            ("2048,4096", &format!("{huge},0"), "doesn't match"),
             ("2048,4096", &huge, "doesn't match"),
             ("4096", &"1,".repeat(1 << 20), "longer than"),
         ];

@@ -262,6 +262,7 @@ fn meaning(code: u32) -> &'static str {
         4 => " (the driver is shutting down)",
         46 => " (the device is busy or unavailable)",
         code::INVALID_CONTEXT => " (invalid context)",
+        304 => " (a system call failed, perhaps for lack of file descriptors)",
         code::INVALID_HANDLE => " (invalid handle)",
         code::NOT_FOUND => " (the driver lacks this function)",
         700 => " (an earlier kernel used an illegal address)",

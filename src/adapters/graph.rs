@@ -17,7 +17,8 @@ use crate::pools::{GraphId, Pools};
 /// A CUDA graph, with the [`Pool`] that its capture allocated from.
 ///
 /// What it allocated from stays in place, and out of everyone else's reach, until the pool's last
-/// graph has been dropped and the launches have run. Blocks that are live then become ordinary ones.
+/// graph has been dropped and the launches have run. Blocks that are live then become ordinary ones,
+/// unless the pool ends asleep.
 pub struct Graph {
     executable: Executable,
     pool: Pool,

@@ -1,7 +1,7 @@
 //! What the C interface needs to serve a host such as PyTorch. None of it is promised.
 
 use super::graph::Lease;
-use crate::allocator::{Allocator, Builder, Pool, Stream};
+use crate::allocator::{Allocator, Builder, Import, Pool, Stream};
 use crate::block::Block;
 use crate::driver::{Device, cuda};
 use crate::error::{Error, Result};
@@ -52,6 +52,13 @@ impl Hosted {
             Some(_) if block.is_empty() => {}
             Some(fences) => self.lock().free_after(block.id(), fences),
         }
+        Ok(())
+    }
+
+    /// Makes another device's import outlast the work that this one's known streams have now.
+    pub fn outlast(&self, import: &mut Import) -> Result<()> {
+        let fence = self.lock().fence_everything()?;
+        import.fences.push(fence.ok_or(Error::Capture("another device may be using the import"))?);
         Ok(())
     }
 

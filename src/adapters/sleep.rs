@@ -31,6 +31,8 @@ impl Pool {
     /// - During the call, nothing may be about to use the memory: no other thread may be queuing
     ///   work on it, no buffer be on loan or in a launch that is being built, and no other device
     ///   have work on it.
+    /// - Until it has woken, no kernel may be launched on the memory. Only a launch in the buffer's
+    ///   own `CudaContext` is refused, and only if no other thread takes that error first.
     /// - After [`Contents::Discard`], each element of a buffer must be written before it is read.
     #[allow(unsafe_code)]
     pub unsafe fn sleep(&self, contents: Contents) -> Result<()> {

@@ -173,7 +173,7 @@ impl Allocator {
         let is_above = |pools: &Pools| pools.physical() > target || pools.has_closing_imports();
         // Only the work that is queued now is waited for, however much other threads add.
         let mut fences =
-            if is_above(&pools) { pools.all_fences()? } else { Vec::new() }.into_iter();
+            if is_above(&pools) { pools.all_fences(None)? } else { Vec::new() }.into_iter();
         while let Some(fence) = fences.next().filter(|_| is_above(&pools)) {
             drop(pools);
             fence.wait()?;

@@ -20,7 +20,7 @@ const LONGEST_NAME: usize = 256;
 ///
 /// Its blocks follow the same rules for streams as any others, and [`Allocator::free`] frees them.
 /// Clones share the pool. When the last has gone, and its graphs too, its live blocks stay valid
-/// and its free memory goes to the others.
+/// and its free memory goes to the others. If it ends asleep, its blocks can only be freed.
 ///
 /// ```no_run
 /// let allocator = cuvmm::Allocator::new(0)?;
@@ -121,7 +121,7 @@ impl Pool {
     /// Gives back the pool's free chunks, even if it is kept in place, and says how many bytes that
     /// was. It waits for the work that may still use freed blocks. What graphs have stays.
     pub fn trim(&self) -> Result<usize> {
-        let fences = self.allocator().lock().all_fences()?;
+        let fences = self.allocator().lock().all_fences(Some(self.0.number))?;
         fences.iter().try_for_each(|fence| fence.wait())?;
         Ok(self.allocator().lock().trim_pool(self.0.number)?)
     }

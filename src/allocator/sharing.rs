@@ -1,11 +1,14 @@
 //! Sharing blocks with other processes.
 
+use std::fmt;
+
 use super::{Allocator, Stream};
 use crate::block::Block;
 use crate::description::Description;
 use crate::driver::{BorrowedDescriptor, Descriptor};
 use crate::error::{Error, Result};
 use crate::interval_map::IntervalId;
+use crate::streams::Fence;
 use crate::units::Address;
 
 /// A block on its way to other processes, which [import](Allocator::import) it.
@@ -24,13 +27,15 @@ pub struct Export {
 /// Another process's block, mapped here. It stays valid if that process dies.
 ///
 /// After it is dropped, it is unmapped once its stream, and every other that still has a
-/// [`Stream`], has run the work that it had then. No graph keeps it.
-#[derive(Debug)]
+/// [`Stream`], has run the work that it had then: at once, or else at a later growth or trim. A peer's work on it must have run, and
+/// no graph keeps it.
 pub struct Import {
     stream: Stream,
     start: Address,
     offset: usize,
     len: usize,
+    /// Behind other devices' work on it.
+    pub(crate) fences: Vec<Fence>,
 }
 
 impl Allocator {
@@ -76,7 +81,7 @@ impl Allocator {
         stream.id_in(self)?;
         let described @ Description { offset, len, .. } = description.parse()?;
         let start = self.lock().backing_mut().import(&described, descriptors)?;
-        Ok(Import { stream: stream.clone(), start, offset, len })
+        Ok(Import { stream: stream.clone(), start, offset, len, fences: Vec::new() })
     }
 }
 
@@ -122,7 +127,14 @@ impl Import {
 impl Drop for Import {
     fn drop(&mut self) {
         if let Some(mut pools) = self.stream.allocator.lock_to_release() {
-            pools.close_import(self.start, self.stream.id);
+            pools.close_import(self.start, self.stream.id, std::mem::take(&mut self.fences));
         }
+    }
+}
+
+impl fmt::Debug for Import {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let address = self.start + self.offset;
+        f.debug_struct("Import").field("address", &address).field("len", &self.len).finish()
     }
 }

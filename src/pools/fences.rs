@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use smallvec::SmallVec;
 
 use super::Pools;
-use super::blocks::{Epoch, Pool, State};
+use super::blocks::{Epoch, Pool, PoolId, PoolNumber, State};
 use super::graphs::GraphId;
 use crate::driver::Outcome;
 use crate::interval_map::IntervalId;
@@ -138,10 +138,10 @@ impl Pools {
     }
 
     /// Fences behind all the unfinished frees and moves that can be waited for. The stream with the
-    /// most to give comes first.
-    pub fn all_fences(&mut self) -> Outcome<Vec<Fence>> {
+    /// most to give comes first. With `only`, streams that have nothing for that pool are left out.
+    pub fn all_fences(&mut self, only: Option<PoolNumber>) -> Outcome<Vec<Fence>> {
         let mut fences = Vec::new();
-        for stream in self.unfinished_streams() {
+        for stream in self.unfinished_streams(only) {
             fences.extend(self.final_fence(stream)?);
         }
         fences.extend(self.streams.loose_fences());
@@ -149,14 +149,19 @@ impl Pools {
     }
 
     /// The first of [`Self::all_fences`], but `own` comes last: it can use its cache as it is.
-    pub(super) fn next_fence(&mut self, own: StreamId) -> Outcome<Option<Fence>> {
-        for stream in self.unfinished_streams().into_iter().filter(|&stream| stream != own) {
+    pub(super) fn next_fence(
+        &mut self,
+        own: StreamId,
+        only: Option<PoolNumber>,
+    ) -> Outcome<Option<Fence>> {
+        for stream in self.unfinished_streams(only).into_iter().filter(|&stream| stream != own) {
             if let Some(fence) = self.final_fence(stream)? {
                 return Ok(Some(fence));
             }
         }
         let loose = self.streams.loose_fences().next();
-        if loose.is_some() { Ok(loose) } else { self.final_fence(own) }
+        let is_no_help = only.is_some_and(|number| !self.has_unfinished_in(number, own));
+        if loose.is_some() || is_no_help { Ok(loose) } else { self.final_fence(own) }
     }
 
     /// No fewer than the fences that a request may have to wait for, if no other thread adds any.
@@ -164,9 +169,11 @@ impl Pools {
         self.accounts.len() + self.streams.loose_fences().len()
     }
 
-    fn unfinished_streams(&self) -> Vec<StreamId> {
-        let mut streams: Vec<_> =
-            self.streams.ids().filter(|&id| self.has_unfinished(id)).collect();
+    fn unfinished_streams(&self, only: Option<PoolNumber>) -> Vec<StreamId> {
+        let is_unfinished = |&id: &StreamId| {
+            self.has_unfinished(id) && only.is_none_or(|number| self.has_unfinished_in(number, id))
+        };
+        let mut streams: Vec<_> = self.streams.ids().filter(is_unfinished).collect();
         streams.sort_by_cached_key(|&stream| Reverse(self.cached_bytes(stream)));
         streams
     }
@@ -193,6 +200,22 @@ impl Pools {
 
     pub(super) fn has_cache(&self, stream: StreamId) -> bool {
         self.private.ordered.iter().any(|&pool| !self.blocks.cached(pool, stream).is_empty())
+    }
+
+    pub(super) fn has_cache_in(&self, number: PoolNumber, stream: StreamId) -> bool {
+        let pools = PoolId::ordinary(number).both();
+        self.private.ordered.contains(&pools[0])
+            && pools.iter().any(|&it| !self.blocks.cached(it, stream).is_empty())
+    }
+
+    fn has_unfinished_in(&self, number: PoolNumber, stream: StreamId) -> bool {
+        let is_its = |&id: &IntervalId| self.blocks.map().value(id).pool.id().number() == number;
+        self.has_cache_in(number, stream)
+            || self.streams.cargo(stream).any(|cargo| match cargo {
+                Cargo::Holds(ids) => ids.iter().any(is_its),
+                Cargo::Graph(_) => true,
+                _ => false,
+            })
     }
 
     pub(super) fn has_unfinished(&self, stream: StreamId) -> bool {

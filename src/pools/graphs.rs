@@ -120,7 +120,10 @@ impl Pools {
         let index = self.graphs.captures.iter().position(|capture| capture.graph == graph);
         let capture = index.map(|index| self.graphs.captures.remove(index));
         self.streams.is_capture_open = !self.graphs.captures.is_empty();
-        let Some(Capture { pool, members, .. }) = capture else { return ending };
+        let Some(Capture { pool, members, fresh, .. }) = capture else { return ending };
+        let outputs = fresh.into_iter().map(|block| self.blocks.map().span(block));
+        let chunks = outputs.flat_map(|span| self.backing.units_under(span));
+        self.private[pool.number()].outputs.extend(chunks);
 
         // The pool's graphs run one at a time, so the next may use all that this one has freed.
         let is_own = |&block: &IntervalId| self.blocks.map().value(block).pool.id() == pool;
@@ -237,7 +240,8 @@ impl Pools {
 
     /// A launch uses the graph's pool, and the blocks that are held for it.
     pub fn require_graph_awake(&self, graph: GraphId) -> Result<()> {
-        let Some(Lease { pool, held }) = self.graphs.leases.get(&graph) else { return Ok(()) };
+        let lease = self.graphs.leases.get(&graph).filter(|_| self.private.sleepers > 0);
+        let Some(Lease { pool, held }) = lease else { return Ok(()) };
         self.require_awake(pool.number())?;
         held.iter().try_for_each(|&block| self.require_block_awake(block))
     }

@@ -10,15 +10,24 @@ use super::private::{PoolTerms, Private, Rdma};
 use super::{Pools, Progress, Request};
 use crate::backend::Backend;
 use crate::driver::{Attribute, ChunkFlags, Outcome};
-use crate::error::{Error, Result};
+use crate::error::{DriverError, Error, Result};
 use crate::interval_map::IntervalId;
 use crate::streams::StreamId;
 
 impl Pools {
     pub fn open_pool(&mut self, terms: PoolTerms) -> Result<PoolNumber> {
-        let (flags, stats) = (self.flags_for(&terms)?, Default::default());
+        let (flags, (outputs, stats)) = (self.flags_for(&terms)?, Default::default());
         let has_flags = flags != ChunkFlags::default();
-        let pool = Private { terms, flags, has_flags, is_open: true, graphs: 0, stats, nap: None };
+        let pool = Private {
+            terms,
+            flags,
+            has_flags,
+            is_open: true,
+            graphs: 0,
+            outputs,
+            stats,
+            nap: None,
+        };
         Ok(self.private.add(pool))
     }
 
@@ -30,6 +39,14 @@ impl Pools {
         }
         let pool = &mut self.private[number];
         (pool.is_open, pool.terms.is_kept) = (false, false);
+        if pool.has_flags {
+            // Its chunks can only be released, and no fence might ever come otherwise.
+            for stream in self.streams.ids() {
+                if self.has_cache_in(number, stream) {
+                    self.fence_cache(stream);
+                }
+            }
+        }
         self.dissolve(number);
     }
 
@@ -48,6 +65,7 @@ impl Pools {
     pub(super) fn leave_pool(&mut self, number: PoolNumber) {
         self.private[number].graphs -= 1;
         if self.private[number].graphs == 0 {
+            self.private[number].outputs.clear();
             for chain in self.blocks.chains_in(|id| id == PoolId::captured(number)) {
                 self.use_ordinary_part(number);
                 self.transfer(chain, PoolId::ordinary(number));
@@ -73,11 +91,16 @@ impl Pools {
         let (own, mut outcome) = (self.private.flags(id), attempt(self));
         let needs_rdma =
             self.private.of(id).is_some_and(|it| it.terms.rdma == Some(Rdma::Required));
-        for (fabric, rdma) in [(false, true), (true, false), (false, false)] {
-            let fewer = ChunkFlags { fabric, rdma, ..own };
-            let is_fewer = fewer != own && fabric <= own.fabric && rdma <= own.rdma;
-            if is_fewer && rdma >= needs_rdma && outcome.as_ref().is_err_and(|it| !it.is_fatal()) {
-                self.private[id.number()].flags = fewer;
+        let is_refusal = |error: &DriverError| {
+            ["cuMemCreate", "cuMemMap", "cuMemSetAccess"].contains(&error.call) && !error.is_fatal()
+        };
+        let can_spare = own.fabric || own.rdma && !needs_rdma;
+        // Its own flags come first again, which outlasts a passing fault.
+        for (fabric, rdma) in [(true, true), (false, true), (true, false), (false, false)] {
+            let is_allowed =
+                can_spare && fabric <= own.fabric && rdma <= own.rdma && rdma >= needs_rdma;
+            if is_allowed && outcome.as_ref().is_err_and(is_refusal) {
+                self.private[id.number()].flags = ChunkFlags { fabric, rdma, ..own };
                 outcome = attempt(self);
                 if !matches!(outcome, Ok(Some(_))) {
                     self.private[id.number()].flags = own;
@@ -127,7 +150,9 @@ impl Pools {
         let Private { has_flags, is_open, graphs, stats, nap, .. } = &self.private[number];
         let is_plain = !has_flags && nap.is_none();
         let has_blocks = stats.requested_bytes.current + stats.sleeping_bytes.current > 0;
-        if *is_open || *graphs > 0 || has_blocks && !is_plain {
+        let has_cache =
+            || nap.is_none() && self.streams.ids().any(|it| self.has_cache_in(number, it));
+        if *is_open || *graphs > 0 || !is_plain && (has_blocks || has_cache()) {
             return;
         }
         let chains = self.blocks.chains_in(|id| id == PoolId::ordinary(number));

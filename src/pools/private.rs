@@ -1,9 +1,12 @@
 //! The table of private pools, and their terms.
 
+use std::collections::BTreeSet;
+
 use super::blocks::{Pool, PoolId, PoolNumber};
 use super::sleep::Nap;
 use crate::driver::ChunkFlags;
 use crate::stats::PoolStats;
+use crate::units::Span;
 
 /// How much a pool needs its memory to be RDMA-capable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +38,9 @@ pub(super) struct Private {
     pub is_open: bool,
     /// Those whose launches may not have run.
     pub graphs: usize,
+    /// The chunks of the blocks that their captures did not free. A graph may read such a block
+    /// after its free, without writing it first.
+    pub outputs: BTreeSet<Span>,
     pub stats: PoolStats,
     pub nap: Option<Nap>,
 }

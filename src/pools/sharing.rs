@@ -11,7 +11,7 @@ use crate::description::Description;
 use crate::driver::Descriptor;
 use crate::error::{Error, Result};
 use crate::interval_map::IntervalId;
-use crate::streams::StreamId;
+use crate::streams::{Fence, StreamId};
 use crate::units::{Address, Span};
 
 #[derive(Default)]
@@ -42,15 +42,20 @@ impl Pools {
         self.release_hold(id);
     }
 
-    /// Unmaps an import once every known stream has run the work that it has now.
-    pub fn close_import(&mut self, start: Address, home: StreamId) {
-        // A host may have had every stream forgotten. Its home's fence is behind their last work.
-        let is_open = |&id: &StreamId| id == home || self.streams.key(id).is_some();
+    /// Unmaps an import once every known stream has run the work that it has now, and the
+    /// `loose` fences have passed.
+    pub fn close_import(&mut self, start: Address, home: StreamId, loose: Vec<Fence>) {
+        // Under a host its home's fence covers the others, even if they have been forgotten.
+        let is_open = |&id: &StreamId| {
+            id == home || self.streams.key(id).is_some() && !self.streams.is_covered(id)
+        };
         let open: Vec<_> = self.streams.ids().filter(is_open).collect();
-        self.sharing.closing.insert(start, open.len() + 1);
+        self.sharing.closing.insert(start, open.len() + loose.len() + 1);
+        loose.into_iter().for_each(|fence| self.streams.fence_at(fence, Cargo::Import(start)));
         open.iter().for_each(|&stream| self.fence_now(stream, Cargo::Import(start)));
         // What the driver won't say now, the slow path asks again.
         open.into_iter().for_each(|stream| _ = self.pass_recorded_fences(stream));
+        let _ = self.pass_loose_fences(usize::MAX);
         self.pass_import_fence(start);
     }
 

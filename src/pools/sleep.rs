@@ -62,7 +62,7 @@ impl Pools {
             return Err(Error::pool(&self.private[number].terms.name, problem));
         }
         // The wait that follows then ends the old mappings of its chunks too.
-        self.all_fences()?;
+        self.all_fences(None)?;
         let mut nap = Nap::default();
         for id in self.taken_blocks(number) {
             if self.backing.history.is_on() {
@@ -76,7 +76,7 @@ impl Pools {
         Ok(())
     }
 
-    /// A sleeping pool's chunks that have an active block, and its others. Its work has run.
+    /// A sleeping pool's chunks whose contents matter, and its others. Its work has run.
     pub fn chunks_to_put_away(&mut self, number: PoolNumber) -> Outcome<[Vec<Batch>; 2]> {
         self.collect_all(None)?;
         let [mut used, mut free] = [Vec::new(), Vec::new()];
@@ -109,7 +109,9 @@ impl Pools {
         store: Option<&HostStore>,
     ) -> Result<Progress<Vec<Batch>>> {
         self.collect_all(None)?;
-        let batches = self.chunks_to_restore(number);
+        self.forget_free_chunks(number, false);
+        let absent = |chain| Vec::from_iter(batches(chain, &Vec::from_iter(self.absent_in(chain))));
+        let batches: Vec<_> = self.chains_of(number).into_iter().flat_map(absent).collect();
         let needed: usize = batches.iter().flat_map(|it| &it.chunks).map(|it| it.len()).sum();
         let in_use = self.in_use() + needed;
         if in_use > self.capacity() && needed > 0 {
@@ -123,7 +125,7 @@ impl Pools {
         let budget = self.policy.budget(in_use).min(self.ceiling(Effort::Usual)?);
         if attempt(self, budget)?.is_none() {
             self.was_short = true;
-            if let Some(fence) = self.all_fences()?.into_iter().next() {
+            if let Some(fence) = self.all_fences(None)?.into_iter().next() {
                 return Ok(Progress::Blocked(fence));
             }
             attempt(self, 0)?.ok_or_else(|| self.shortage(needed, None, PoolId::GENERAL))?;
@@ -179,40 +181,44 @@ impl Pools {
         outcome.inspect_err(|_| self.put_away_again(&batches[..placed], store)).map(Some)
     }
 
-    /// Absent chunks with nothing in them become holes first, unless they are kept in place.
-    fn chunks_to_restore(&mut self, number: PoolNumber) -> Vec<Batch> {
-        let mut all = Vec::new();
-        for near in self.chains_of(number) {
-            let Span { start, end } = self.blocks.chain_of(near).span;
-            let naps = self.private[number].nap.iter();
-            let absent = naps
-                .flat_map(|nap| nap.absent.range(Span::at(start, 0)..Span::at(end, 0)))
-                .copied();
-            let [needed, free] = if self.private.is_kept(self.blocks.map().value(near).pool) {
-                [absent.collect(), Vec::new()]
-            } else {
-                self.by_use(near, absent)
-            };
-            all.extend(batches(near, &needed));
-            let runs = free.chunk_by(|low, high| low.end == high.start);
-            let spans = runs.map(|run| Span { end: run[run.len() - 1].end, ..run[0] });
-            self.blocks.apply(&Vec::from_iter(spans.map(|span| Edit {
-                near,
-                span,
-                state: State::Hole,
-            })));
+    /// Absent chunks with nothing in them become holes. Those of graphs never do, and those that
+    /// were asked to stay in place only if `is_trim`.
+    pub(super) fn forget_free_chunks(&mut self, number: PoolNumber, is_trim: bool) {
+        if self.private[number].terms.is_kept && !is_trim {
+            return;
+        }
+        for mut near in self.blocks.chains_in(|id| id == PoolId::ordinary(number)) {
+            let [_, free] = self.by_use(near, self.absent_in(near));
+            let edits = free.chunk_by(|low, high| low.end == high.start).map(|run| {
+                let span = Span { end: run[run.len() - 1].end, ..run[0] };
+                near = self.blocks.covering(near, span).next().unwrap_or(near);
+                Edit { near, span, state: State::Hole }
+            });
+            self.blocks.apply(&Vec::from_iter(edits));
             if let Some(nap) = &mut self.private[number].nap {
                 free.iter().for_each(|chunk| _ = nap.absent.remove(chunk));
             }
         }
-        all
     }
 
-    /// Of a chain's chunks, lowest first: those with an active block, and the rest.
+    fn absent_in(&self, chain: IntervalId) -> impl Iterator<Item = Span> {
+        let Span { start, end } = self.blocks.chain_of(chain).span;
+        let nap = self
+            .private
+            .of(self.blocks.map().value(chain).pool.id())
+            .and_then(|it| it.nap.as_ref());
+        nap.into_iter()
+            .flat_map(move |nap| nap.absent.range(Span::at(start, 0)..Span::at(end, 0)))
+            .copied()
+    }
+
+    /// Of a chain's chunks, lowest first: those whose contents matter, and the rest.
     fn by_use(&self, mut near: IntervalId, chunks: impl Iterator<Item = Span>) -> [Vec<Span>; 2] {
-        let (used, free) = chunks.partition(|&chunk| {
-            let mut parts = self.blocks.covering(near, chunk).inspect(|&id| near = id);
+        let pool = self.private.of(self.blocks.map().value(near).pool.id());
+        let (used, free) = chunks.partition(|chunk| {
+            let mut parts = self.blocks.covering(near, *chunk).inspect(|&id| near = id);
             parts.any(|id| self.blocks.map().value(id).state.is_taken())
+                || pool.is_some_and(|pool| pool.outputs.contains(chunk))
         });
         [used, free]
     }

@@ -29,14 +29,15 @@ impl Pools {
         if let Some(grant) = self.allocate_without_waiting(request)? {
             // A fence breaks a cache up, so there is none until the others' memory has been missed.
             if self.backing.stats.chunks.created > created {
-                self.fence_caches(Some(stream));
+                self.fence_caches(Some(stream).filter(|_| !self.has_unmovable_cache(request)));
             }
             return Ok(Progress::Done(grant));
         }
 
         self.was_short = true;
         self.collect(stream)?;
-        if let Some(fence) = self.next_fence(stream)? {
+        let only = self.is_short_by_own_limit(request)?.then(|| pools.number());
+        if let Some(fence) = self.next_fence(stream, only)? {
             return Ok(Progress::Blocked(fence));
         }
 
@@ -44,7 +45,7 @@ impl Pools {
         if let Some(grant) = self.allocate_in_place(request) {
             return Ok(Progress::Done(grant));
         }
-        self.release_idle_for(request)?;
+        self.release_idle_of(only, 0)?;
         // A small block in the large pool may pin a lot, which is still better than failing.
         let grant = unless_short(self.grow(request, Effort::LastResort))?
             .or_else(|| self.allocate_from(request.pools.large(), request));
@@ -89,6 +90,23 @@ impl Pools {
             self.collect_garbage(stream, 0);
         }
         Ok(grown.or_else(|| self.allocate_in_place(request)))
+    }
+
+    /// Whether the stream has cached chunks that it can have for this request only once they are idle.
+    fn has_unmovable_cache(&self, request: Request) -> bool {
+        let has_flags = |id| self.private.of(id).is_some_and(|pool| pool.has_flags);
+        self.private.giving().any(|pool| {
+            pool.id().number() != request.pools.number()
+                && (has_flags(pool.id()) || has_flags(request.pools))
+                && !self.blocks.cached(pool, request.stream).is_empty()
+        })
+    }
+
+    /// If so, the other pools and their streams can't help, and are left alone.
+    fn is_short_by_own_limit(&self, request: Request) -> Outcome<bool> {
+        let most_needed = request.padded_len() + 2 * self.backing.kind.granule().unwrap_or(0);
+        Ok(self.private.allowance(request.pools) < most_needed
+            && self.physical() + most_needed <= self.ceiling(Effort::Usual)?)
     }
 
     /// What the fast path overlooks, and still needs no memory mapped.

@@ -1,9 +1,8 @@
 //! Giving memory back to the driver.
 
+use super::Pools;
 use super::blocks::{Edit, Pool, PoolId, PoolNumber, State};
-use super::grow::Effort;
 use super::stream_life::Account;
-use super::{Pools, Request};
 use crate::backing::Kind;
 use crate::driver::Outcome;
 use crate::size_index::Entry;
@@ -29,21 +28,14 @@ impl Pools {
     /// Releases all that is idle in one pool, kept in place or not. Says how many bytes went.
     pub fn trim_pool(&mut self, number: PoolNumber) -> Outcome<usize> {
         self.collect_all(None)?;
+        if self.is_asleep(number) {
+            self.forget_free_chunks(number, true);
+        }
         let before = self.private[number].stats.reserved_bytes.current;
         let is_its =
             |it: &Pool| it.id() == PoolId::ordinary(number) && !self.private.is_asleep(*it);
         self.release_idle_in(self.private.ordered.iter().copied().filter(is_its).collect(), 0)?;
         Ok(before - self.private[number].stats.reserved_bytes.current)
-    }
-
-    /// Releases all that is idle. A pool that lacks room only under its own limit spares the others.
-    pub(super) fn release_idle_for(&mut self, request: Request) -> Outcome {
-        let most_needed = request.padded_len() + 2 * self.backing.kind.granule().unwrap_or(0);
-        let spares_others = self.private.allowance(request.pools) < most_needed
-            && self.physical() + most_needed <= self.ceiling(Effort::Usual)?;
-        let is_chosen =
-            |pool: &Pool| !spares_others || pool.id().number() == request.pools.number();
-        self.release_idle_in(self.private.giving().filter(is_chosen).collect(), 0)
     }
 
     /// Gives up a unit of the pool.
@@ -64,7 +56,13 @@ impl Pools {
 
     /// Releases idle units down to `target`, and then the reservations that are empty.
     pub(super) fn release_idle(&mut self, target: usize) -> Outcome {
-        self.release_idle_in(self.private.giving().collect(), target)
+        self.release_idle_of(None, target)
+    }
+
+    /// The same in every pool, or `only` in one.
+    pub(super) fn release_idle_of(&mut self, only: Option<PoolNumber>, target: usize) -> Outcome {
+        let is_chosen = |pool: &Pool| only.is_none_or(|number| pool.id().number() == number);
+        self.release_idle_in(self.private.giving().filter(is_chosen).collect(), target)
     }
 
     fn release_idle_in(&mut self, pools: Vec<Pool>, target: usize) -> Outcome {

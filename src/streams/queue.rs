@@ -54,7 +54,6 @@ impl<T> Queue<T> {
         Ok(self.0.drain(..count).map(|(_, cargo)| cargo))
     }
 
-    #[cfg(feature = "sim")]
     pub fn cargo(&self) -> impl Iterator<Item = &T> {
         self.0.iter().map(|(_, cargo)| cargo)
     }

@@ -97,7 +97,6 @@ impl<T> Streams<T> {
         Ok(())
     }
 
-    #[cfg(feature = "sim")]
     pub fn cargo(&self, id: StreamId) -> impl Iterator<Item = &T> {
         self.slot(id).queue.cargo()
     }

@@ -51,6 +51,48 @@ fn idle_chunks_pass_between_pools_before_the_allocator_grows() {
 }
 
 #[test]
+fn chunks_that_cannot_move_pass_on_even_if_their_stream_is_never_idle() {
+    let rig = Rig::on(Backend::Vmm);
+    let (lane, terms) = (rig.lane(), rig.pool("a").exportable(true));
+    let lag = || lane.queue.advance(lane.queue.queued() - 1);
+    for _ in 0..20 {
+        cycle_in(&rig, &terms.clone().build().unwrap(), GIB, &lane);
+        lag();
+    }
+    assert!(rig.peak() <= 3 * GIB);
+
+    let pool = terms.build().unwrap();
+    cycle_in(&rig, &pool, 30 * GIB, &lane);
+    let _blocks = [0; 30].map(|_| (rig.take(GIB, &lane), lag()));
+    assert!(rig.peak() <= 33 * GIB);
+}
+
+#[test]
+fn a_pool_waits_for_no_stream_that_has_nothing_of_its_own() {
+    let rig = Rig::on(Backend::Vmm);
+    let ([lane, holder, bystander], pool) =
+        ([0; 3].map(|_| rig.lane()), rig.pool("a").limit(GIB).build().unwrap());
+    rig.cycle(2 * GIB, &bystander);
+    cycle_in(&rig, &pool, GIB, &holder);
+    cycle_in(&rig, &pool, GIB, &lane);
+    assert_eq!((pool.trim().unwrap(), bystander.queue.queued()), (GIB, 2));
+}
+
+#[test]
+fn no_passing_fault_costs_a_pool_its_flags() {
+    for (spared, code) in (0..60).zip([UNKNOWN, OUT_OF_MEMORY].into_iter().cycle()) {
+        let rig = Rig::new(SimConfig::default().handle_types(true, true), Allocator::builder());
+        let (lane, pool) =
+            (rig.lane(), rig.pool("a").exportable(true).rdma(Rdma::Preferred).build().unwrap());
+        rig.sim.inject(Fault::new(Calls::all(), code).after(spared).once());
+        let _ = pool.allocate(16 * MIB, &lane.stream);
+        rig.sim.clear_faults();
+        let _block = rig.take_in(&pool, 16 * MIB, &lane);
+        assert_eq!([rig.sim.ledger().rdma_bytes, rig.sim.ledger().fabric_bytes], [rig.held(); 2]);
+    }
+}
+
+#[test]
 fn a_pool_reuses_its_frees_with_no_driver_call_and_in_stream_order() {
     for backend in BACKENDS {
         let rig = Rig::on(backend);

@@ -98,6 +98,36 @@ fn a_graph_works_again_after_its_pool_and_its_weights_have_slept() {
 }
 
 #[test]
+fn what_one_graph_leaves_for_another_is_saved_even_after_its_free() {
+    let (pool, lane, rig) = &rig_with_pool(Allocator::builder());
+    let (first, between) = pool.capture(&lane.stream, || rig.try_take(GIB, lane)).unwrap();
+    let read = || {
+        rig.give(between, lane);
+        Ok::<_, Error>(())
+    };
+    let (second, ()) = first.capture_in_same_pool(read).unwrap();
+    launch(&first);
+    sleep(pool, Save).and_then(|()| pool.wake()).unwrap();
+    launch(&second);
+}
+
+#[test]
+fn a_trim_spares_a_pool_that_is_kept_in_place_from_waking_its_free_chunks() {
+    for is_trimmed in [false, true] {
+        let rig = Rig::on(Backend::Vmm);
+        let (lane, pool) = (rig.lane(), rig.pool("a").keep_in_place(true).build().unwrap());
+        let [freed, survivor] = [GIB, GIB].map(|bytes| rig.take_in(&pool, bytes, &lane));
+        sleep(&pool, Save).and_then(|()| rig.free(freed)).unwrap();
+        if is_trimmed {
+            pool.trim().unwrap();
+        }
+        pool.wake().unwrap();
+        assert_eq!(rig.held(), if is_trimmed { GIB } else { 2 * GIB });
+        rig.give(survivor, &lane);
+    }
+}
+
+#[test]
 fn a_waking_that_does_not_fit_fails_whole_and_can_be_tried_again() {
     for settings in [Allocator::builder(), Allocator::builder().limit(70 * GIB)] {
         let (pool, lane, rig) = &rig_with_pool(settings);

@@ -94,7 +94,7 @@ typedef struct cuvmm_record {
   // What the device had free when a request failed.
   size_t device_free;
   void *stream;
-  // The handle of a segment's pool, until that is destroyed.
+  // The oldest handle that a segment's pool has, or 0.
   uint64_t pool;
   // An entry's microseconds since 1970.
   uint64_t time_us;
@@ -151,7 +151,7 @@ enum cuvmm_status cuvmm_pop_label(void);
 // It fails for a stream that is in a capture, which must then not be destroyed yet.
 enum cuvmm_status cuvmm_forget_stream(void *stream);
 
-// Makes a pool: blocks with chunks of their own, for cuvmm_push_pool, for graphs, or for both. Its
+// Makes a pool: blocks with chunks of their own, for cuvmm_pool_use, for graphs, or for both. Its
 // handle is never 0, and never used again.
 //
 // `name`, of 1 to 256 bytes, is for errors and snapshots. `flags` are any of CUVMM_POOL_*. `limit`
@@ -165,12 +165,17 @@ enum cuvmm_status cuvmm_pool_create(int device,
                                     size_t limit,
                                     uint64_t *pool);
 
-// Adds an owner. The pool ends when each owner has destroyed or abandoned it.
-enum cuvmm_status cuvmm_pool_retain(uint64_t pool);
+// Gives the pool another handle, for another owner. The pool lasts while it has any, and each keeps
+// the memory of the graphs that were captured through it.
+//
+// # Safety
+// `other` must be writable, and not null.
+enum cuvmm_status cuvmm_pool_duplicate(uint64_t pool, uint64_t *other);
 
-// Ends a pool, whose graphs will not be launched again. Its live blocks stay valid, and must be
-// freed even if it is asleep. Launches may still be queued on streams that cuvmm has been given,
-// and must have run on any other.
+// Ends a handle, whose graphs will not be launched again. Launches may still be queued on streams
+// that cuvmm has been given, and must have run on any other.
+//
+// Live blocks outlast their pool. If it ends asleep, they have no memory and can only be freed.
 enum cuvmm_status cuvmm_pool_destroy(uint64_t pool);
 
 // Like cuvmm_pool_destroy, when launches may be queued on any stream. The memory comes back at the
@@ -192,12 +197,17 @@ enum cuvmm_status cuvmm_pool_describe(uint64_t pool,
                                       int *is_asleep,
                                       int *is_rdma_capable);
 
-// Until it is popped, or hidden by a later one, this thread's allocations on the pool's device come
-// from the pool. Those in a capture still come from the capture's pool.
-enum cuvmm_status cuvmm_push_pool(uint64_t pool);
+// Until it is ended, or hidden by a later one, this use sends the thread's allocations on the pool's
+// device to the pool. Those in a capture still come from the capture's pool. A `pool` of 0 hides
+// all earlier uses.
+//
+// # Safety
+// `handle` must be writable, and not null.
+enum cuvmm_status cuvmm_pool_use(uint64_t pool,
+                                 uint64_t *handle);
 
-// Ends this thread's latest cuvmm_push_pool.
-enum cuvmm_status cuvmm_pop_pool(void);
+// Ends a use, whichever thread began it.
+enum cuvmm_status cuvmm_end_use(uint64_t handle);
 
 // Comes just before cudaStreamBeginCapture on `stream`. What is allocated in that capture, on any
 // of its streams, is then from the pool. Until the end, no memory passes between the device's streams.
@@ -266,13 +276,14 @@ void *cuvmm_allocate(int device,
 enum cuvmm_status cuvmm_free(void *pointer);
 
 // Says that `stream`, of `device`, uses a block of another stream. After the free, not even the
-// block's own stream reuses it before that work has run. A null `pointer` is no error.
+// block's own stream reuses it before that work has run. A null `pointer` is no error, and an
+// import may be named too.
 //
 // # Safety
 // `stream` must not be destroyed before cuvmm_forget_stream.
 enum cuvmm_status cuvmm_record_stream(void *pointer, int device, void *stream);
 
-// The device that a live block is on, and the bytes that were asked for.
+// The device that a live block or an import is on, and the bytes that were asked for.
 //
 // # Safety
 // `device` and `bytes` must be writable.
@@ -317,8 +328,8 @@ void *cuvmm_import(int device,
                    void *stream,
                    size_t *bytes);
 
-// Unmaps an import, once the device's streams that cuvmm has been given have run the work that they
-// have now. It doesn't wait.
+// Unmaps an import, once all the streams that cuvmm has been given, on any device, have run the work
+// that they have now. It doesn't wait. It fails while another device is in a capture.
 enum cuvmm_status cuvmm_end_import(void *pointer);
 
 // Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes.

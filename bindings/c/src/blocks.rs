@@ -13,7 +13,7 @@ use crate::labels::labelled;
 use crate::leftovers::{self, Live};
 use crate::status::{Failure, Result, Status, guarded, status_of};
 use crate::streams::stream_of;
-use crate::{current_pool, devices};
+use crate::{current_pool, devices, imports};
 
 /// By address, which is unique across devices.
 static LIVE: LazyLock<DashMap<usize, Live, FxBuildHasher>> = LazyLock::new(DashMap::default);
@@ -100,7 +100,8 @@ pub extern "C" fn cuvmm_free(pointer: *mut c_void) -> Status {
 }
 
 /// Says that `stream`, of `device`, uses a block of another stream. After the free, not even the
-/// block's own stream reuses it before that work has run. A null `pointer` is no error.
+/// block's own stream reuses it before that work has run. A null `pointer` is no error, and an
+/// import may be named too.
 ///
 /// # Safety
 /// `stream` must not be destroyed before cuvmm_forget_stream.
@@ -115,7 +116,11 @@ pub unsafe extern "C" fn cuvmm_record_stream(
             return Ok(());
         }
         let user = devices::open(device)?;
-        let mut live = LIVE.get_mut(&pointer.addr()).ok_or_else(|| unknown(pointer))?;
+        let Some(mut live) = LIVE.get_mut(&pointer.addr()) else {
+            imports::describe(pointer.addr()).ok_or_else(|| unknown(pointer))?;
+            // SAFETY: the caller's promise.
+            return unsafe { stream_of(user, stream) }.map(drop);
+        };
         // SAFETY: the caller's promise.
         let stream = unsafe { stream_of(user, stream) }?;
         if ptr::eq(user, live.allocator) {
@@ -126,7 +131,7 @@ pub unsafe extern "C" fn cuvmm_record_stream(
     })
 }
 
-/// The device that a live block is on, and the bytes that were asked for.
+/// The device that a live block or an import is on, and the bytes that were asked for.
 ///
 /// # Safety
 /// `device` and `bytes` must be writable.
@@ -138,11 +143,13 @@ pub unsafe extern "C" fn cuvmm_describe(
 ) -> Status {
     status_of(|| {
         devices::require_parent()?;
-        let live = LIVE.get(&pointer.addr()).ok_or_else(|| unknown(pointer))?;
+        let own = LIVE.get(&pointer.addr()).map(|live| (live.allocator.device(), live.block.len()));
+        let found = own.or_else(|| imports::describe(pointer.addr()));
+        let (ordinal, len) = found.ok_or_else(|| unknown(pointer))?;
         // SAFETY: the caller's promise.
         unsafe {
-            put(device, live.allocator.device() as c_int);
-            put(bytes, live.block.len());
+            put(device, ordinal as c_int);
+            put(bytes, len);
         }
         Ok(())
     })

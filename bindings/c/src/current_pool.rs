@@ -1,22 +1,28 @@
 //! The pools that each thread's allocations go to.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Mutex;
 
 use allocator::{Allocator, Block, Error, Stream};
 
-use crate::pools;
-use crate::status::{Failure, Result, Status, status_of};
+use crate::arguments::{new_handle, put};
+use crate::status::{Failure, Result, Status, locked, status_of};
+use crate::{devices, pools};
 
-// Devices and handles.
-thread_local!(static POOLS: RefCell<Vec<(usize, u64)>> = const { RefCell::new(Vec::new()) });
+/// The device and the pool of each use, or `None` for the general pools of every device. Uses end
+/// in any order and on any thread, as Python's generators do.
+static USES: Mutex<BTreeMap<u64, Option<(usize, u64)>>> = Mutex::new(BTreeMap::new());
+
+// The uses that this thread has begun, oldest first. Some may have ended.
+thread_local!(static OWN: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) });
 
 /// Allocates from this thread's latest pool on the device, if it has one.
 #[inline]
 pub(crate) fn allocate(allocator: &Allocator, bytes: usize, stream: &Stream) -> Result<Block> {
-    let latest = |pools: &RefCell<Vec<(usize, u64)>>| {
-        pools.borrow().iter().rfind(|(device, _)| *device == allocator.device()).copied()
-    };
-    if let Ok(Some((_, pool))) = POOLS.try_with(latest) {
+    if OWN.try_with(|own| !own.borrow().is_empty()) == Ok(true)
+        && let Some(pool) = latest_on(allocator.device())
+    {
         match pools::find(pool)?.pool.allocate(bytes, stream) {
             Err(Error::Capture(_)) => {}
             outcome => return Ok(outcome?),
@@ -25,22 +31,49 @@ pub(crate) fn allocate(allocator: &Allocator, bytes: usize, stream: &Stream) -> 
     Ok(allocator.allocate(bytes, stream)?)
 }
 
-/// Until it is popped, or hidden by a later one, this thread's allocations on the pool's device come
-/// from the pool. Those in a capture still come from the capture's pool.
-#[unsafe(no_mangle)]
-pub extern "C" fn cuvmm_push_pool(pool: u64) -> Status {
-    status_of(|| {
-        let device = pools::find(pool)?.allocator.device();
-        let pushed = POOLS.try_with(|pools| pools.borrow_mut().push((device, pool)));
-        pushed.map_err(|_| Failure::invalid("a thread that is exiting can't have a pool"))
+#[cold]
+fn latest_on(device: usize) -> Option<u64> {
+    let uses = locked(&USES);
+    OWN.with_borrow_mut(|own| {
+        own.retain(|handle| uses.contains_key(handle));
+        let mut targets = own.iter().rev().map(|handle| uses[handle]);
+        targets.find(|it| it.is_none_or(|(its, _)| its == device))?.map(|(_, pool)| pool)
     })
 }
 
-/// Ends this thread's latest cuvmm_push_pool.
+/// Until it is ended, or hidden by a later one, this use sends the thread's allocations on the pool's
+/// device to the pool. Those in a capture still come from the capture's pool. A `pool` of 0 hides
+/// all earlier uses.
+///
+/// # Safety
+/// `handle` must be writable, and not null.
 #[unsafe(no_mangle)]
-pub extern "C" fn cuvmm_pop_pool() -> Status {
+pub unsafe extern "C" fn cuvmm_pool_use(pool: u64, handle: *mut u64) -> Status {
     status_of(|| {
-        let popped = POOLS.try_with(|pools| pools.borrow_mut().pop()).ok().flatten();
-        popped.map(drop).ok_or_else(|| Failure::invalid("this thread has pushed no pool"))
+        devices::require_parent()?;
+        let known = (pool != 0).then(|| pools::find(pool)).transpose()?;
+        let (key, mut uses) = (new_handle(handle, "use")?, locked(&USES));
+        let begin = |own: &RefCell<Vec<u64>>| {
+            own.borrow_mut().retain(|handle| uses.contains_key(handle));
+            own.borrow_mut().push(key);
+        };
+        OWN.try_with(begin)
+            .map_err(|_| Failure::invalid("a thread that is exiting can't use a pool"))?;
+        uses.insert(key, known.map(|known| (known.allocator.device(), pool)));
+        // SAFETY: the caller's promise.
+        unsafe { put(handle, key) };
+        Ok(())
+    })
+}
+
+/// Ends a use, whichever thread began it.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuvmm_end_use(handle: u64) -> Status {
+    status_of(|| {
+        if devices::is_forked() {
+            return Ok(());
+        }
+        let ended = locked(&USES).remove(&handle);
+        ended.map(drop).ok_or_else(|| Failure::invalid(format!("there is no use {handle}")))
     })
 }

@@ -26,25 +26,19 @@ pub(crate) struct Known {
     pub pool: Pool,
     /// In snapshots.
     pub number: u32,
-    /// `None` once the pool has been destroyed.
+    /// `None` once the handle has been destroyed.
     pub captures: Mutex<Option<Captures>>,
 }
 
-pub(crate) struct Entry {
-    pub known: Arc<Known>,
-    owners: usize,
-    is_abandoned: bool,
-}
-
 /// By handle. While they are locked, none gains or loses its number.
-pub(crate) fn pools() -> Result<MutexGuard<'static, BTreeMap<u64, Entry>>> {
-    static POOLS: Mutex<BTreeMap<u64, Entry>> = Mutex::new(BTreeMap::new());
+pub(crate) fn pools() -> Result<MutexGuard<'static, BTreeMap<u64, Arc<Known>>>> {
+    static POOLS: Mutex<BTreeMap<u64, Arc<Known>>> = Mutex::new(BTreeMap::new());
     devices::require_parent()?;
     Ok(locked(&POOLS))
 }
 
 pub(crate) fn find(pool: u64) -> Result<Arc<Known>> {
-    pools()?.get(&pool).map(|entry| entry.known.clone()).ok_or_else(|| unknown(pool))
+    pools()?.get(&pool).cloned().ok_or_else(|| unknown(pool))
 }
 
 pub(crate) fn unknown(pool: u64) -> Failure {
@@ -69,25 +63,26 @@ fn give_up(pool: u64, abandons: bool) -> Result {
     if devices::is_forked() {
         return Ok(());
     }
-    let mut pools = pools()?;
-    let entry = pools.get_mut(&pool).ok_or_else(|| unknown(pool))?;
-    (entry.owners, entry.is_abandoned) = (entry.owners - 1, entry.is_abandoned || abandons);
-    let last = if entry.owners == 0 { pools.remove(&pool) } else { None };
-    // Its host memory is slow to free.
-    drop(pools);
-    if let Some(Entry { known, is_abandoned, .. }) = last {
-        let captures = locked(&known.captures).take();
-        if let Some(mut captures) = captures.filter(|it| is_abandoned && it.has_begun()) {
-            // It fails only if no capture is open.
-            let _ = captures.end();
-            leftovers::abandon(known.allocator, captures);
-        }
-        free_parked();
+    // The table's lock ends here, because host memory is slow to free.
+    let known = pools()?.remove(&pool).ok_or_else(|| unknown(pool))?;
+    let captures = locked(&known.captures).take();
+    if let Some(mut captures) = captures.filter(|it| abandons && it.has_begun()) {
+        // It fails only if no capture is open.
+        let _ = captures.end();
+        leftovers::abandon(known.allocator, captures);
     }
+    free_parked();
     Ok(())
 }
 
-/// Makes a pool: blocks with chunks of their own, for cuvmm_push_pool, for graphs, or for both. Its
+fn list(handle: u64, allocator: &'static Hosted, pool: Pool) -> Result {
+    let captures = Captures::new(pool.clone());
+    let (number, captures) = (captures.number(), Mutex::new(Some(captures)));
+    pools()?.insert(handle, Arc::new(Known { allocator, pool, number, captures }));
+    Ok(())
+}
+
+/// Makes a pool: blocks with chunks of their own, for cuvmm_pool_use, for graphs, or for both. Its
 /// handle is never 0, and never used again.
 ///
 /// `name`, of 1 to 256 bytes, is for errors and snapshots. `flags` are any of CUVMM_POOL_*. `limit`
@@ -109,27 +104,33 @@ pub unsafe extern "C" fn cuvmm_pool_create(
         let allocator = devices::open(device)?;
         let builder = with_flags(allocator.pool(&name), flags)?;
         let made = if limit == usize::MAX { builder } else { builder.limit(limit) }.build()?;
-        let captures = Captures::new(made.clone());
-        let (number, captures) = (captures.number(), Mutex::new(Some(captures)));
-        let known = Arc::new(Known { allocator, pool: made, number, captures });
-        pools()?.insert(handle, Entry { known, owners: 1, is_abandoned: false });
+        list(handle, allocator, made)?;
         // SAFETY: the caller's promise.
         unsafe { put(pool, handle) };
         Ok(())
     })
 }
 
-/// Adds an owner. The pool ends when each owner has destroyed or abandoned it.
+/// Gives the pool another handle, for another owner. The pool lasts while it has any, and each keeps
+/// the memory of the graphs that were captured through it.
+///
+/// # Safety
+/// `other` must be writable, and not null.
 #[unsafe(no_mangle)]
-pub extern "C" fn cuvmm_pool_retain(pool: u64) -> Status {
+pub unsafe extern "C" fn cuvmm_pool_duplicate(pool: u64, other: *mut u64) -> Status {
     status_of(|| {
-        pools()?.get_mut(&pool).map(|entry| entry.owners += 1).ok_or_else(|| unknown(pool))
+        let (handle, known) = (new_handle(other, "pool")?, find(pool)?);
+        list(handle, known.allocator, known.pool.clone())?;
+        // SAFETY: the caller's promise.
+        unsafe { put(other, handle) };
+        Ok(())
     })
 }
 
-/// Ends a pool, whose graphs will not be launched again. Its live blocks stay valid, and must be
-/// freed even if it is asleep. Launches may still be queued on streams that cuvmm has been given,
-/// and must have run on any other.
+/// Ends a handle, whose graphs will not be launched again. Launches may still be queued on streams
+/// that cuvmm has been given, and must have run on any other.
+///
+/// Live blocks outlast their pool. If it ends asleep, they have no memory and can only be freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuvmm_pool_destroy(pool: u64) -> Status {
     status_of(|| give_up(pool, false))

@@ -6,9 +6,10 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Mutex;
 use std::{ptr, slice};
 
-use allocator::{Export, Import};
+use allocator::Export;
 
 use crate::arguments::{new_handle, put, text};
+use crate::imports::IMPORTS;
 use crate::status::{Failure, Result, Status, c_string, guarded, locked, status_of};
 use crate::streams::stream_of;
 use crate::{blocks, devices};
@@ -18,9 +19,6 @@ type Exported = (Export, CString, Vec<c_int>);
 
 /// By handle.
 static EXPORTS: Mutex<BTreeMap<u64, Exported>> = Mutex::new(BTreeMap::new());
-
-/// By address.
-static IMPORTS: Mutex<BTreeMap<usize, Import>> = Mutex::new(BTreeMap::new());
 
 /// # Safety
 /// If the descriptor is open, it must stay so for as long as the result lives.
@@ -113,21 +111,27 @@ pub unsafe extern "C" fn cuvmm_import(
         let address = import.address() as usize;
         // SAFETY: the caller's promise.
         unsafe { put(bytes, import.len()) };
-        locked(&IMPORTS).insert(address, import);
+        locked(&IMPORTS).insert(address, (allocator.device(), import));
         Ok(ptr::without_provenance_mut(address))
     };
     guarded(import).unwrap_or(ptr::null_mut())
 }
 
-/// Unmaps an import, once the device's streams that cuvmm has been given have run the work that they
-/// have now. It doesn't wait.
+/// Unmaps an import, once all the streams that cuvmm has been given, on any device, have run the work
+/// that they have now. It doesn't wait. It fails while another device is in a capture.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuvmm_end_import(pointer: *mut c_void) -> Status {
     status_of(|| {
         if devices::is_forked() {
             return Ok(());
         }
-        let ended = locked(&IMPORTS).remove(&pointer.addr());
-        ended.map(drop).ok_or_else(|| Failure::invalid(format!("{pointer:p} is not an import")))
+        let unknown = || Failure::invalid(format!("{pointer:p} is not an import"));
+        let (device, mut import) = locked(&IMPORTS).remove(&pointer.addr()).ok_or_else(unknown)?;
+        let mut others = devices::all_open().filter(|other| other.device() != device);
+        let outcome = others.try_for_each(|other| other.outlast(&mut import));
+        if outcome.is_err() {
+            locked(&IMPORTS).insert(pointer.addr(), (device, import));
+        }
+        Ok(outcome?)
     })
 }

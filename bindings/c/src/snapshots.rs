@@ -49,7 +49,7 @@ pub struct Record {
     /// What the device had free when a request failed.
     pub device_free: usize,
     pub stream: *mut c_void,
-    /// The handle of a segment's pool, until that is destroyed.
+    /// The oldest handle that a segment's pool has, or 0.
     pub pool: u64,
     /// An entry's microseconds since 1970.
     pub time_us: u64,
@@ -111,8 +111,8 @@ impl Record {
 /// A snapshot, and the handles of the pools by their numbers in it.
 fn take(allocator: &Hosted) -> Result<(Snapshot, HashMap<u32, u64>)> {
     let pools = pools::pools()?;
-    let own = pools.iter().filter(|(_, entry)| ptr::eq(entry.known.allocator, allocator));
-    let handles = own.map(|(&handle, entry)| (entry.known.number, handle));
+    let own = pools.iter().filter(|(_, known)| ptr::eq(known.allocator, allocator));
+    let handles = own.rev().map(|(&handle, known)| (known.number, handle));
     Ok((allocator.snapshot(), handles.collect()))
 }
 

@@ -64,7 +64,7 @@ static void count_mapped(void* total, int is_mapped, void* start, size_t bytes) 
 }
 
 static void pools(void) {
-  uint64_t pool, registration, exported;
+  uint64_t pool, other, use, registration, exported;
   size_t mapped = 0, count, bytes;
   const char* description;
   const int* descriptors;
@@ -73,7 +73,7 @@ static void pools(void) {
   EXPECT(cuvmm_pool_create(0, "a", 16, SIZE_MAX, &pool) == CUVMM_INVALID_ARGUMENT);
   EXPECT(cuvmm_pool_create(0, "a", CUVMM_POOL_EXPORTABLE, SIZE_MAX, &pool) == CUVMM_OK);
   EXPECT(cuvmm_pool_observe(pool, count_mapped, &mapped, &registration) == CUVMM_OK);
-  EXPECT(cuvmm_push_pool(pool) == CUVMM_OK);
+  EXPECT(cuvmm_pool_use(pool, &use) == CUVMM_OK);
   block = cuvmm_allocate(0, 16 * MIB, NULL);
   EXPECT(mapped == 16 * MIB);
 
@@ -81,7 +81,7 @@ static void pools(void) {
   EXPECT(cuvmm_pool_sleep(pool, CUVMM_SAVE) == CUVMM_OK && mapped == 0);
   EXPECT(cuvmm_allocate(0, 1, NULL) == NULL && cuvmm_last_status() == CUVMM_ASLEEP);
   EXPECT(cuvmm_pool_wake(pool) == CUVMM_OK && mapped == 16 * MIB);
-  EXPECT(cuvmm_pop_pool() == CUVMM_OK && cuvmm_pop_pool() == CUVMM_INVALID_ARGUMENT);
+  EXPECT(cuvmm_end_use(use) == CUVMM_OK && cuvmm_end_use(use) == CUVMM_INVALID_ARGUMENT);
 
   EXPECT(cuvmm_export(block, &exported, &description, &descriptors, &count) == CUVMM_OK);
   imported = cuvmm_import(0, description, descriptors, count, NULL, &bytes);
@@ -91,8 +91,8 @@ static void pools(void) {
   EXPECT(cuvmm_end_export(exported) == CUVMM_OK && cuvmm_end_export(exported) != CUVMM_OK);
 
   EXPECT(cuvmm_end_observation(registration) == CUVMM_OK && mapped == 0);
-  EXPECT(cuvmm_pool_retain(pool) == CUVMM_OK && cuvmm_pool_destroy(pool) == CUVMM_OK);
-  EXPECT(cuvmm_pool_destroy(pool) == CUVMM_OK && cuvmm_pool_destroy(pool) != CUVMM_OK);
+  EXPECT(cuvmm_pool_duplicate(pool, &other) == CUVMM_OK && cuvmm_pool_destroy(pool) == CUVMM_OK);
+  EXPECT(cuvmm_pool_destroy(pool) != CUVMM_OK && cuvmm_pool_destroy(other) == CUVMM_OK);
   EXPECT(cuvmm_free(block) == CUVMM_OK);
 }
 

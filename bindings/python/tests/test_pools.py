@@ -28,6 +28,23 @@ def test_the_latest_pool_takes_this_threads_allocations():
     assert names == {"inner", "outer", None}
 
 
+@pytest.mark.parametrize("ends_elsewhere", [False, True])
+def test_a_use_that_ends_out_of_turn_ends_no_other(ends_elsewhere):
+    def suspended():
+        with first.use():
+            yield
+
+    first, second = cuvmm.Pool("a"), cuvmm.Pool("b")
+    next(generator := suspended())
+    with second.use():
+        ThreadPoolExecutor().submit(
+            generator.close
+        ).result() if ends_elsewhere else generator.close()
+        cuvmm.allocate(1000)
+    cuvmm.allocate(2000)
+    assert [it.stats()["requested_bytes.current"] for it in (first, second)] == [0, 1000]
+
+
 @pytest.mark.stand_in
 def test_a_pool_takes_only_the_allocations_of_its_device():
     first, second = cuvmm.Pool("a"), cuvmm.Pool("b", device=1)

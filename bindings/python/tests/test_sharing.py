@@ -56,6 +56,18 @@ def test_an_import_stays_mapped_for_queued_work_on_a_stream_that_has_been_forgot
     assert (user.fetched(), cuvmm.stats()["address_bytes.current"]) == ({1}, addresses)
 
 
+@pytest.mark.parametrize("device", [0, pytest.param(1, marks=pytest.mark.stand_in)])
+def test_an_import_stays_mapped_for_a_stream_that_was_recorded(device):
+    user, (_, export) = Stream(device), sharer.exported(Stream())
+    imported = cuvmm.Import(bytearray(export.description, "ascii") + b"\0", export.descriptors)
+    cuvmm.allow_peer(imported.device, device)
+    cuvmm.record_stream(imported.pointer, user, device=device)
+    user.stall(), user.fetch(imported.pointer)
+    imported.close(), imported.close()
+    user.resume(), user.finish()
+    assert user.fetched() == {1}
+
+
 def test_what_is_not_an_export_is_refused():
     pointer, export = sharer.exported(Stream())
     text, right, null = export.description, export.descriptors, os.open(os.devnull, os.O_RDWR)
@@ -73,6 +85,8 @@ def test_what_is_not_an_export_is_refused():
     ]:
         with pytest.raises(cuvmm.InvalidArgumentError, match=words):
             call()
+    with pytest.raises(TypeError, match="a description must be a str"):
+        cuvmm.Import(None, right)
     with pytest.raises(TypeError, match="send_fds"):
         pickle.dumps(export)
     export.close()

@@ -6,7 +6,7 @@ import pytest
 
 import cuvmm
 from driver import MIB, stat
-from pytorch import filled, holds, installed, keep_busy, torch
+from pytorch import filled, holds, installed, keep_busy, load_kernels, torch
 
 
 def held(pool):
@@ -64,6 +64,19 @@ def test_a_graph_in_a_named_pool_outlives_the_pools_object():
 
 
 @installed
+def test_what_all_graphs_share_stays_out_of_a_pool_and_a_dead_graph_leaves_it():
+    outer, pool, graph = cuvmm.Pool("outer"), cuvmm.Pool("a"), torch.cuda.CUDAGraph()
+    outer.sleep()
+    into = torch.cuda.graph(graph, pool=cuvmm.torch.graph_pool_handle(pool))
+    with cuvmm.torch.use_pool(outer), cuvmm.torch.use_pool(pool), into:
+        torch.rand(MIB, device="cuda")
+    assert (pool.stats()["allocation.current"], held(pool) > 0) == (0, True)
+    del graph, into
+    gc.collect(), torch.cuda.empty_cache()
+    assert held(pool) == 0
+
+
+@installed
 def test_a_pools_limit_raises_pytorchs_error_and_its_history_has_frames_after_a_sleep():
     pool = cuvmm.Pool("cache", limit=64 * MIB)
     torch.cuda.memory._record_memory_history(max_entries=100)
@@ -87,9 +100,23 @@ def test_an_import_is_a_tensor_and_an_array():
         tensor = torch.arange(MIB, device="cuda")
     export = cuvmm.Export(tensor.data_ptr())
     imports = [cuvmm.Import(export.description, export.descriptors) for _ in range(2)]
-    alias = torch.as_tensor(imports.pop(), device="cuda").view(torch.int64)
+    alias = torch.as_tensor(imports.pop()).view(torch.int64)
     array = cupy.asarray(imports.pop()).view("int64")
     gc.collect(), torch.cuda.empty_cache()
     alias += 1
     assert alias.data_ptr() != tensor.data_ptr()
     assert (int(tensor[-1]), int(array[-1])) == (MIB, MIB)
+
+
+@installed
+def test_an_import_stays_mapped_for_a_recorded_stream_that_never_allocates():
+    with cuvmm.torch.use_pool(cuvmm.Pool("shared", exportable=True)):
+        tensor = filled(MIB, 1)
+    export, side, copied = cuvmm.Export(tensor.data_ptr()), torch.cuda.Stream(), filled(MIB, 0)
+    alias = torch.as_tensor(cuvmm.Import(export.description, export.descriptors))
+    load_kernels(), alias.record_stream(side)
+    with torch.cuda.stream(side):
+        keep_busy(), copied.copy_(alias)
+    del alias
+    side.synchronize()
+    assert holds(copied, 1)

@@ -31,7 +31,8 @@ use crate::error::Result;
 /// # Asleep
 ///
 /// While its pool [sleeps](crate::Pool::sleep), a copy, launch or loan fails. After a failed copy,
-/// the context's next call fails too, with `CUDA_ERROR_NOT_MAPPED`.
+/// the context's next call fails too, with `CUDA_ERROR_NOT_MAPPED`. A library such as cuRAND
+/// gets a null address, and its kernel fails with an illegal address, which ends the context.
 ///
 /// [`StreamAllocator`]: crate::StreamAllocator
 pub struct Buffer<T> {

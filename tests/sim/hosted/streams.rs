@@ -167,3 +167,16 @@ fn a_block_that_another_device_reads_waits_for_that_device() {
     home.queue.finish();
     assert_eq!(rig.cycle(GIB, &home), address);
 }
+
+#[test]
+#[cfg(unix)]
+fn the_end_of_an_import_takes_one_barrier() {
+    let rig = HostRig::on(cuvmm::Backend::Vmm);
+    let (lanes, pool) =
+        ([0; 64].map(|_| rig.lane()), rig.pool("a").exportable(true).build().unwrap());
+    let export = rig.export(&rig.take_in(&pool, MIB, &lanes[0])).unwrap();
+    let import = rig.import(export.description(), &export.descriptors(), &lanes[0].stream).unwrap();
+    let before = rig.all_calls();
+    drop(import);
+    assert!(rig.all_calls() - before < 20 * lanes.len() as u64);
+}

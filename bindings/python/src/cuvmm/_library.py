@@ -39,8 +39,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_pool_sleep": (c_int, c_uint64, c_int),
     "cuvmm_pool_wake": (c_int, c_uint64),
     "cuvmm_pool_release_host_memory": (c_int, c_uint64, POINTER(c_size_t)),
-    "cuvmm_push_pool": (c_int, c_uint64),
-    "cuvmm_pop_pool": (c_int,),
+    "cuvmm_pool_use": (c_int, c_uint64, POINTER(c_uint64)),
+    "cuvmm_end_use": (c_int, c_uint64),
     "cuvmm_export": (
         c_int,
         c_void_p,

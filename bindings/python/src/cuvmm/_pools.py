@@ -16,7 +16,8 @@ _CONTENTS = {"save": 1, "discard": 2}
 class Pool:
     """Blocks with chunks of their own. `limit` is the most physical bytes that it may hold.
 
-    It is closed when it is collected, unless it has captured a graph, which may outlive it.
+    It is closed when it is collected, unless it has captured a graph, which may outlive it. Live
+    blocks outlast it. If it ends asleep, they have no memory and can only be freed.
     """
 
     __module__ = "cuvmm"
@@ -44,15 +45,13 @@ class Pool:
 
     @contextlib.contextmanager
     def use(self) -> Iterator[None]:
-        """Sends this thread's allocations on the pool's device to the pool, whichever host asks.
+        """Sends this thread's allocations on the pool's device to the pool.
 
-        Those in a capture still go to the capture's pool.
+        That goes on across `yield` and `await`. Those in a capture still go to the capture's pool.
+        For PyTorch, `cuvmm.torch.use_pool` also keeps cuBLAS's workspaces out.
         """
-        check(library().cuvmm_push_pool(self._handle))
-        try:
+        with _using(self._handle):
             yield
-        finally:
-            check(library().cuvmm_pop_pool())
 
     @contextlib.contextmanager
     def capture(self, stream: object) -> Iterator[None]:
@@ -104,7 +103,7 @@ class Pool:
         return bool(self._describe()[2])
 
     def close(self) -> None:
-        """Ends the pool. Live blocks stay valid, and graphs from `capture` must not run again.
+        """Ends the pool. Graphs from `capture` must not run again.
 
         Launches may still be queued on streams that have allocated or been recorded.
         """
@@ -140,8 +139,24 @@ class Pool:
             check(function(self._handle))
 
 
+@contextlib.contextmanager
+def _using(handle: int) -> Iterator[None]:
+    use = c_uint64()
+    check(library().cuvmm_pool_use(handle, use))
+    try:
+        yield
+    finally:
+        check(library().cuvmm_end_use(use))
+
+
+@contextlib.contextmanager
+def outside_pools() -> Iterator[None]:
+    with _using(0):
+        yield
+
+
 def adopt(name: str, handle: int) -> Pool:
-    """For a pool that has been retained."""
+    """For a handle that nothing else will end."""
     pool = Pool.__new__(Pool)
     pool._own(name, handle)
     return pool

@@ -5,6 +5,7 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64
 from typing import Any, NoReturn
 
 from ._arguments import as_device, as_stream, as_text, as_unsigned
+from ._blocks import describe
 from ._errors import InvalidArgumentError
 from ._library import check, ending, last_failure, library
 
@@ -45,7 +46,7 @@ class Export:
 class Import:
     """Another process's `Export`, mapped at `pointer` with `size` bytes, for work on `stream`.
 
-    `torch.as_tensor(it, device="cuda")` and `cupy.asarray(it)` give its bytes, and keep it alive.
+    `torch.as_tensor(it)` and `cupy.asarray(it)` give its bytes, and keep it alive.
     """
 
     __module__ = "cuvmm"
@@ -58,17 +59,19 @@ class Import:
         device: int | None = None,
         stream: object = None,
     ) -> None:
-        if isinstance(description, bytes):
-            description = description.decode(errors="replace")
-        text, size = as_text(description.rstrip("\0"), "a description"), c_size_t()
+        if isinstance(description, bytes | bytearray | memoryview):
+            description = bytes(description).decode(errors="replace")
+        if isinstance(description, str):
+            description = description.rstrip("\0")
+        text = as_text(description, "a description")
         numbers = [as_unsigned(it, "a descriptor", 2**31 - 1) for it in descriptors]
         given = (c_int * len(numbers))(*numbers), len(numbers)
-        pointer = library().cuvmm_import(as_device(device), text, *given, as_stream(stream), size)
+        pointer = library().cuvmm_import(as_device(device), text, *given, as_stream(stream), None)
         if pointer is None:
             raise last_failure()
         self._ending = ending(self, library().cuvmm_end_import, pointer)
         self.pointer: int = pointer
-        self.size = size.value
+        self.device, self.size = describe(pointer)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -82,8 +85,13 @@ class Import:
         }
 
     def close(self) -> None:
-        """Unmaps it, after the work that the known streams have now. Collecting it does too."""
-        check(self._ending() or 0)
+        """Unmaps it, after the work that the known streams have now. Collecting it does too.
+
+        No tensor or array that was made of it may be used afterwards.
+        """
+        if self._ending.alive:
+            check(library().cuvmm_end_import(self.pointer))
+            self._ending.detach()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an import can't be copied or pickled")

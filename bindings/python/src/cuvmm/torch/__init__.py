@@ -11,7 +11,7 @@ from typing import Any
 
 from .._errors import Error, InvalidArgumentError
 from .._library import library
-from .._pools import Pool, adopt
+from .._pools import Pool, adopt, outside_pools
 
 __all__ = ["graph_pool_handle", "install", "pool_of", "use_pool"]
 
@@ -56,7 +56,9 @@ def install() -> None:
             raise Error(_TOO_LATE)
         for edge in "capture_begin", "capture_end":
             _report_failures(torch.cuda.CUDAGraph, edge, built.cuvmm_torch_capture_has_raised)
-        built.cuvmm_torch_retain_pool.restype = ctypes.c_uint64
+        for name in "capture_begin", "register_generator_state":
+            _keep_outside_pools(torch.cuda.CUDAGraph, name)
+        built.cuvmm_torch_duplicate_pool.restype = ctypes.c_uint64
         _installed = built
     for name in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
         if os.environ.get(name):
@@ -76,28 +78,29 @@ def use_pool(pool: Pool) -> Iterator[None]:
     _require_installed()
     # PyTorch makes the workspaces of cuBLAS and cuBLASLt at their first use, and all later
     # products need them awake.
-    with torch.cuda.device(_checked(pool).device):
+    with torch.cuda.device(_checked(pool).device), outside_pools():
         if not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_blas_handle()
             square = torch.empty(16, 16, dtype=torch.float32, device="cuda")
             torch.nn.functional.linear(square, square, square[0])
+            del square
     with pool.use():
         yield
 
 
 def graph_pool_handle(pool: Pool) -> Any:
-    """What `torch.cuda.graph` and its kin take as `pool=`, to capture into `pool`."""
+    """What `torch.cuda.graph` and its kin take as `pool=`, to capture into an open pool."""
     _require_installed()
     return 0, _NAMED_POOLS + _checked(pool)._handle
 
 
 def pool_of(graph: Any) -> Pool:
-    """The pool that a `torch.cuda.CUDAGraph` was captured into. The result keeps its memory."""
+    """The pool that a `torch.cuda.CUDAGraph` was captured into."""
     import torch
 
     if not isinstance(graph, torch.cuda.CUDAGraph):
         raise TypeError(f"a graph must be a torch.cuda.CUDAGraph, and is {graph!r}")
-    handle = _require_installed().cuvmm_torch_retain_pool(*map(ctypes.c_uint64, graph.pool()))
+    handle = _require_installed().cuvmm_torch_duplicate_pool(*map(ctypes.c_uint64, graph.pool()))
     if handle == 0:
         raise InvalidArgumentError("the graph has no pool: it has been reset")
     return adopt("graph", handle)
@@ -113,6 +116,11 @@ def _require_installed() -> ctypes.CDLL:
     if _installed is None:
         raise Error("PyTorch is not on cuvmm: call cuvmm.torch.install() first")
     return _installed
+
+
+def _keep_outside_pools(owner: type, name: str) -> None:
+    """These allocate a generator's state, which all graphs share."""
+    setattr(owner, name, outside_pools()(getattr(owner, name)))
 
 
 def _report_failures(owner: type, name: str, report: Callable[[], object]) -> None:

@@ -79,8 +79,9 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
   }
 
   void recordStream(const c10::DataPtr& memory, c10::cuda::CUDAStream stream) override {
-    // Memory from `from_blob` or DLPack has another owner, who decides when it is freed.
-    if (memory.get_deleter() == &delete_tensor_memory) {
+    // Memory from `from_blob` or DLPack has another owner, but may be an import or CuPy's.
+    if (memory.get_deleter() == &delete_tensor_memory ||
+        cuvmm_describe(memory.get(), nullptr, nullptr) == CUVMM_OK) {
       warn_if_external(stream);
       check(cuvmm_record_stream(memory.get(), stream.device_index(), stream.stream()));
     }
@@ -391,8 +392,8 @@ extern "C" void cuvmm_torch_capture_has_raised() {
   instance().graph_pools().write_off_failed_capture();
 }
 
-extern "C" uint64_t cuvmm_torch_retain_pool(uint64_t first, uint64_t second) {
-  return instance().graph_pools().retain({first, second});
+extern "C" uint64_t cuvmm_torch_duplicate_pool(uint64_t first, uint64_t second) {
+  return instance().graph_pools().duplicate({first, second});
 }
 
 } // namespace cuvmm_torch

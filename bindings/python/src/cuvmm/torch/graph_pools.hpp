@@ -56,12 +56,12 @@ class GraphPools {
     }
   }
 
-  // Gives the pool another owner, and its handle. That is 0 if it has no graph.
-  uint64_t retain(c10::MempoolId_t id) {
+  // Another handle for the pool, or 0 if it has no graph.
+  uint64_t duplicate(c10::MempoolId_t id) {
     std::lock_guard lock(mutex_);
     for (const auto& [key, pool] : pools_) {
-      if (key.second == id && cuvmm_pool_retain(pool.handle) == CUVMM_OK) {
-        return pool.handle;
+      if (uint64_t other = 0; key.second == id && cuvmm_pool_duplicate(pool.handle, &other) == CUVMM_OK) {
+        return other;
       }
     }
     return 0;
@@ -92,9 +92,9 @@ class GraphPools {
   using Pools = std::map<std::pair<c10::DeviceIndex, c10::MempoolId_t>, Pool>;
 
   static uint64_t open(c10::DeviceIndex device, c10::MempoolId_t id) {
-    uint64_t handle = id.second - NAMED_POOLS;
+    uint64_t handle = 0;
     check(
-        id.second > NAMED_POOLS ? cuvmm_pool_retain(handle)
+        id.second > NAMED_POOLS ? cuvmm_pool_duplicate(id.second - NAMED_POOLS, &handle)
                                 : cuvmm_pool_create(device, "graph", 0, SIZE_MAX, &handle));
     return handle;
   }
