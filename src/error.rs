@@ -34,6 +34,12 @@ pub enum Error {
         /// How many devices there are.
         count: usize,
     },
+    /// This process is the child of a fork, and the driver was started before that.
+    #[error(
+        "this process was forked after CUDA had started, so it can't use CUDA: \
+         start it with `spawn` or `exec` instead"
+    )]
+    Forked,
     /// The two devices have no path between them.
     #[error("device {peer} can't reach the memory of device {device}")]
     UnreachablePeer {

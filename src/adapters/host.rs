@@ -3,6 +3,7 @@
 use super::graph::Lease;
 use crate::allocator::{Allocator, Builder, Import, Pool, Stream};
 use crate::block::Block;
+pub use crate::driver::cuda::is_forked;
 use crate::driver::{Device, cuda};
 use crate::error::{Error, Result};
 use crate::pools::GraphId;

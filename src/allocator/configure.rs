@@ -25,7 +25,7 @@ impl Allocator {
     /// the allocator trims what it can, and grows no more until it is within it.
     pub fn configure(&self, text: &str) -> Result<()> {
         let (changes, device_bytes) = (settings::parse(text)?, self.0.device.total_bytes);
-        let mut pools = self.lock();
+        let mut pools = self.enter()?;
         let mut settings = pools.settings().clone();
         let ignored = settings.ignored(self.backend());
         for change in changes {

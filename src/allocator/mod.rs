@@ -25,6 +25,7 @@ use crate::backend::{Backend, FallbackReason};
 use crate::backing::{Backing, Caller, Kind, Mailbox};
 use crate::block::Block;
 use crate::driver::Device;
+use crate::driver::cuda::{is_forked, require_parent};
 use crate::error::{Error, Result};
 use crate::interval_map::IntervalId;
 use crate::pools::{Grant, PoolNumber, Pools, Request};
@@ -36,6 +37,9 @@ use crate::units::{Address, BLOCK_ALIGN};
 /// Clones share the allocator. Any thread can use it, with or without a current context, and keeps
 /// the context that it had. It lives as long as its clones, streams, pools, buffers and graphs. Dropping
 /// the last of those waits for its streams and gives all the memory back, that of live blocks too.
+///
+/// In the child of a fork, frees and drops do nothing, and what needs the device is an
+/// [`Error::Forked`].
 ///
 /// [`on`](Self::on) gives typed buffers for cudarc. The rest of the methods deal in addresses:
 ///
@@ -149,7 +153,7 @@ impl Allocator {
         if !self.owns(&block) {
             return Err(Error::ForeignBlock(block));
         }
-        if !block.is_empty() {
+        if !block.is_empty() && !is_forked() {
             self.lock().free(block.id());
         }
         Ok(())
@@ -168,7 +172,7 @@ impl Allocator {
     /// freed blocks. A chunk with a live block in it stays, and so does what a graph or a capture
     /// has, or a pool that is kept in place, so `target` may not be reached.
     pub fn trim_to(&self, target: usize) -> Result<usize> {
-        let mut pools = self.lock();
+        let mut pools = self.enter()?;
         let mut released = pools.trim(target)?;
         let is_above = |pools: &Pools| pools.physical() > target || pools.has_closing_imports();
         // Only the work that is queued now is waited for, however much other threads add.
@@ -188,7 +192,7 @@ impl Allocator {
     /// `cuCtxEnablePeerAccess` alone doesn't reach mapped chunks. Work on the peer that uses a block
     /// must have run, or have been waited for by the block's stream, before the block is freed.
     pub fn allow_peer(&self, device: usize) -> Result<()> {
-        self.lock().backing_mut().allow_peer(device)
+        self.enter()?.backing_mut().allow_peer(device)
     }
 
     /// The device's ordinal.
@@ -236,6 +240,12 @@ impl Allocator {
         self.0.kind.granule()
     }
 
+    /// Takes the lock for the first time in a call that can fail.
+    #[inline]
+    pub(crate) fn enter(&self) -> Result<MutexGuard<'_, Pools>> {
+        require_parent().map(|()| self.lock())
+    }
+
     #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, Pools> {
         const OFFENCE: &str = "it used the allocator that it observes";
@@ -247,6 +257,9 @@ impl Allocator {
     /// For a destructor, which must not unwind. With `None`, what it would give back is leaked.
     #[inline]
     pub(crate) fn lock_to_release(&self) -> Option<MutexGuard<'_, Pools>> {
+        if is_forked() {
+            return None;
+        }
         self.lock_unless_observing("it dropped something of the allocator's, which is now leaked")
     }
 
@@ -322,6 +335,15 @@ impl Allocator {
             cached.map_or_else(|| self.persist(|pools| pools.allocate_slowly(request)), Ok)?
         };
         Ok(Block { address, len: bytes, slot: id.0, allocator })
+    }
+}
+
+impl Drop for Allocator {
+    fn drop(&mut self) {
+        // The memory is the parent's, and so are the streams and the observers.
+        if is_forked() {
+            std::mem::forget(self.0.clone());
+        }
     }
 }
 

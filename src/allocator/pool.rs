@@ -95,7 +95,7 @@ impl PoolBuilder {
             return Err(Error::pool(&String::from_iter(terms.name.chars().take(20)), problem));
         }
         let name = terms.name.clone();
-        let number = allocator.lock().open_pool(terms)?;
+        let number = allocator.enter()?.open_pool(terms)?;
         Ok(Pool(Arc::new(Owner { store, allocator, number, name })))
     }
 }
@@ -121,7 +121,7 @@ impl Pool {
     /// Gives back the pool's free chunks, even if it is kept in place, and says how many bytes that
     /// was. It waits for the work that may still use freed blocks. What graphs have stays.
     pub fn trim(&self) -> Result<usize> {
-        let fences = self.allocator().lock().all_fences(Some(self.0.number))?;
+        let fences = self.allocator().enter()?.all_fences(Some(self.0.number))?;
         fences.iter().try_for_each(|fence| fence.wait())?;
         Ok(self.allocator().lock().trim_pool(self.0.number)?)
     }

@@ -63,7 +63,7 @@ impl Allocator {
         if block.is_empty() {
             return Err(Error::NotExportable("it is empty"));
         }
-        let (description, descriptors) = self.lock().export(block.id())?;
+        let (description, descriptors) = self.enter()?.export(block.id())?;
         let (allocator, description) = (self.clone(), description.to_string());
         Ok(Export { allocator, block: block.id(), description, descriptors })
     }

@@ -6,6 +6,7 @@ use std::sync::{MutexGuard, PoisonError, TryLockError};
 use super::{Allocator, Pool};
 use crate::backing::HostStore;
 use crate::driver::Direction;
+use crate::driver::cuda::require_parent;
 use crate::error::{Error, Result};
 use crate::pools::{Batch, Pools};
 
@@ -130,6 +131,7 @@ impl Pool {
 
     /// Waiting for the turn could deadlock an out-of-memory callback, which runs during a waking.
     fn take_turn(&self) -> Result<MutexGuard<'_, Option<HostStore>>> {
+        require_parent()?;
         self.0.store.try_lock().or_else(|error| match error {
             TryLockError::Poisoned(poisoned) => Ok(poisoned.into_inner()),
             TryLockError::WouldBlock => {

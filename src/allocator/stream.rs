@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Allocator;
 use crate::driver::RawStream;
+use crate::driver::cuda::require_parent;
 use crate::error::{Error, Result};
 use crate::streams::{StreamId, StreamKey, StreamOwner};
 
@@ -21,6 +22,7 @@ pub struct Stream {
 impl Stream {
     #[inline]
     pub(crate) fn id_in(&self, allocator: &Allocator) -> Result<StreamId> {
+        require_parent()?;
         if !Arc::ptr_eq(&self.allocator.0, &allocator.0) {
             return Err(Error::InvalidStream("it was made for another allocator"));
         }
@@ -76,6 +78,7 @@ impl Allocator {
     /// `raw` must be a live stream of this allocator's driver, for as long as `owner` lives or,
     /// with no owner, for as long as the result or one of its blocks does.
     pub(crate) fn register(&self, raw: RawStream, owner: Option<StreamOwner>) -> Result<Stream> {
+        require_parent()?;
         let (device, key) = (self.open_device(), StreamKey::here(raw));
         if key.is_default() {
             return Ok(self.open_default_stream(raw));

@@ -1,9 +1,9 @@
 //! The process's allocators, one for each device. They are never dropped, so a free at exit is safe.
 
 use std::ffi::{c_char, c_int};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
+pub(crate) use allocator::host::is_forked;
 use allocator::host::{self, Hosted};
 use allocator::{Allocator, Error};
 
@@ -19,34 +19,9 @@ pub const CUVMM_MAX_DEVICES: usize = 64;
 static ALLOCATORS: [OnceLock<Hosted>; CUVMM_MAX_DEVICES] =
     [const { OnceLock::new() }; CUVMM_MAX_DEVICES];
 
-static IS_FORKED: AtomicBool = AtomicBool::new(false);
-
-/// In the child of a fork the driver is out of use, and any lock may be held for good.
-#[inline]
-pub(crate) fn is_forked() -> bool {
-    IS_FORKED.load(Ordering::Relaxed)
-}
-
 #[inline]
 pub(crate) fn require_parent() -> Result {
-    const WHY: &str = "this process was forked after CUDA had started, so it can't use CUDA: \
-                       start it with `spawn` or `exec` instead";
-    if is_forked() { Err(Failure::new(Status::CuvmmUnavailable, WHY)) } else { Ok(()) }
-}
-
-/// Comes before anything that starts the driver. Until then, a child can start its own.
-fn watch_for_forks() {
-    #[cfg(unix)]
-    {
-        extern "C" fn note_fork() {
-            IS_FORKED.store(true, Ordering::Relaxed);
-        }
-        static IS_WATCHING: AtomicBool = AtomicBool::new(false);
-        if !IS_WATCHING.swap(true, Ordering::Relaxed) {
-            // SAFETY: the handler only sets a flag, and the library is never unloaded.
-            unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
-        }
-    }
+    if is_forked() { Err(Error::Forked.into()) } else { Ok(()) }
 }
 
 #[inline]
@@ -87,7 +62,6 @@ pub(crate) fn all_open() -> impl Iterator<Item = &'static Hosted> {
 #[cold]
 fn make(ordinal: usize) -> Result<&'static Hosted> {
     static MAKING: Mutex<()> = Mutex::new(());
-    watch_for_forks();
     let _alone = locked(&MAKING);
     if let Some(allocator) = ALLOCATORS[ordinal].get() {
         return Ok(allocator);
@@ -97,8 +71,6 @@ fn make(ordinal: usize) -> Result<&'static Hosted> {
 }
 
 fn count() -> Result<usize> {
-    require_parent()?;
-    watch_for_forks();
     Ok(host::device_count()?.min(CUVMM_MAX_DEVICES))
 }
 

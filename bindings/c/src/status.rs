@@ -56,6 +56,7 @@ impl From<Error> for Failure {
             Error::NoDriver(_)
             | Error::StubDriver
             | Error::NoDevice
+            | Error::Forked
             | Error::NoSuchDevice { .. }
             | Error::UnreachablePeer { .. }
             | Error::Unsupported(_)

@@ -14,11 +14,12 @@ from pathlib import Path
 import pytest
 
 SECONDS_FOR_A_TEST = 300
+STAND_IN = "../../../tests/process/stand_in.cpp"
 
 
-def build_library(source, built):
+def build_library(source, built, *defines):
     flags = ["-std=c++17", "-shared", "-fPIC", "-Wall", "-Werror", f"-Wl,-soname,{built.name}"]
-    subprocess.run(["c++", *flags, Path(__file__).with_name(source), "-o", built], check=True)
+    subprocess.run(["c++", *flags, *defines, Path(__file__).parent / source, "-o", built], check=True)
     return built
 
 
@@ -38,7 +39,7 @@ def pytest_runtest_setup(item):
 def stand_in(tmp_path_factory, pytestconfig):
     if pytestconfig.getoption("--gpu"):
         return None
-    return build_library("stand_in.cpp", tmp_path_factory.mktemp("stand_in") / "libcuda.so")
+    return build_library(STAND_IN, tmp_path_factory.mktemp("stand_in") / "libcuda.so")
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 // Just enough of the CUDA runtime, over the stand-in driver, for PyTorch to copy between its devices.
 // They are peers unless NO_PEERS is set. This is preloaded.
 
-#include "stand_in.cpp"
+#include "../../../tests/process/stand_in.cpp"
 
 namespace {
 

@@ -14,6 +14,7 @@ import pytest
 
 import cuvmm
 from cuvmm import _library
+from conftest import STAND_IN, build_library
 from driver import MIB, stat
 
 
@@ -72,6 +73,21 @@ def test_a_copy_of_the_library_that_is_already_loaded_is_shared(tmp_path):
     other = ctypes.CDLL(shutil.copy(cuvmm.library_path(), tmp_path))
     other.cuvmm_ort_alloc(ctypes.c_size_t(MIB))
     assert stat("requested_bytes") == MIB
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(
+    ("define", "words"),
+    [
+        ("-DSTUB", "the toolkit's stub, not a driver"),
+        ("-DOLD", "on its fallback: driver 10.1 is older than 10.2"),
+    ],
+)
+def test_a_stub_and_an_old_driver_are_named(define, words, tmp_path):
+    os.environ["LD_LIBRARY_PATH"] = str(build_library(STAND_IN, tmp_path / "libcuda.so", define).parent)
+    ran = python("import cuvmm; cuvmm.free(cuvmm.allocate(1 << 24)); print(cuvmm.trim()); cuvmm.Pool('a').sleep()")
+    assert words in ran.stderr
+    assert ran.stdout == ("" if define == "-DSTUB" else f"{16 * MIB}\n")
 
 
 def test_exiting_with_live_blocks_is_clean():

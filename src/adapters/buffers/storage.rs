@@ -13,6 +13,7 @@ use super::visits::{Visitor, Visits};
 use crate::adapters::cudarc::failure;
 use crate::allocator::{Allocator, Export, Pool, Stream};
 use crate::block::Block;
+use crate::driver::cuda::is_forked;
 use crate::driver::{Device, Event, Outcome, RawEvent};
 use crate::error::{DriverError, Result, code};
 use crate::streams::StreamKey;
@@ -282,6 +283,10 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
+        if is_forked() {
+            // cudarc would destroy them through the driver.
+            return self.visits.take_events().for_each(std::mem::forget);
+        }
         if *self.is_forfeit.get_mut() || self.block.is_empty() {
             return;
         }

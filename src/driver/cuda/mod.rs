@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod chunks;
+mod fork;
 mod symbols;
 
 use std::ffi::{c_int, c_uint};
@@ -16,19 +17,26 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::sys;
 
 use self::chunks::{ChunkProperties, location};
+pub use self::fork::is_forked;
 use self::symbols::{LIBRARY_NAMES, Symbols};
 use super::{
     Attribute, BorrowedDescriptor, CaptureId, CaptureMode, ChunkFlags, Descriptor, Direction,
     Driver, Granularity, Outcome, RawChunk, RawContext, RawEvent, RawExecutable, RawGraph, RawHost,
     RawStream,
 };
-use crate::error::{Result, code};
+use crate::error::{Error, Result, code};
 use crate::units::{Address, Span};
 
 struct Cuda(Symbols);
 
+#[inline]
+pub(crate) fn require_parent() -> Result<()> {
+    if is_forked() { Err(Error::Forked) } else { Ok(()) }
+}
+
 /// The process's driver, loaded on first use.
 pub(crate) fn load() -> Result<Arc<dyn Driver>> {
+    require_parent()?;
     static LOADED: OnceLock<Arc<Cuda>> = OnceLock::new();
     if let Some(cuda) = LOADED.get() {
         return Ok(cuda.clone());
@@ -53,6 +61,7 @@ impl Cuda {
 
 impl Driver for Cuda {
     fn init(&self) -> Outcome {
+        fork::watch_for_forks();
         // SAFETY: takes no pointer.
         unsafe { self.0.cuInit(0) }
     }

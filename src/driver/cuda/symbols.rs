@@ -49,6 +49,9 @@ macro_rules! functions {
                 /// The arguments must meet the function's terms in `cuda.h`.
                 #[inline]
                 pub unsafe fn $name(&self, $($argument: $type),*) -> Outcome {
+                    if super::is_forked() {
+                        return Err(DriverError { call: stringify!($name), code: code::NOT_INITIALIZED });
+                    }
                     // SAFETY: passed on to the caller.
                     let returned = self.$name.map(|function| unsafe { function($($argument),*) });
                     match returned.unwrap_or(code::NOT_FOUND) {

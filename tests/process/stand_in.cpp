@@ -1,8 +1,11 @@
-// A stand-in for libcuda, so that the C library can be tested with no GPU.
+// A stand-in for libcuda, so that the real binding and the C library can be tested with no GPU.
 //
 // Two devices of 1 GiB keep their memory in the host's, really mapped: an early unmap crashes, and a
 // race leaves wrong bytes. Work runs when it is queued, unless its stream waits for a flag. A broken
 // rule aborts. Created streams are non-blocking, and the per-thread stream is the legacy one.
+//
+// With -DOLD it is driver 10.1, which lacks the virtual memory functions, and with -DSTUB a toolkit's
+// stub.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -27,7 +30,7 @@ namespace {
 constexpr int DEVICES = 2;
 constexpr size_t DEVICE_BYTES = size_t{1} << 30;
 constexpr size_t GRANULE = size_t{2} << 20;
-enum { OK = 0, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_READY = 600, NOT_SUPPORTED = 801, UNKNOWN = 999 };
+enum { OK = 0, OUT_OF_MEMORY = 2, DEINITIALIZED = 4, STUB_LIBRARY = 34, INVALID_CONTEXT = 201, NOT_READY = 600, NOT_SUPPORTED = 801, UNKNOWN = 999 };
 
 // Says whether it has run.
 using Work = std::function<bool()>;
@@ -69,6 +72,17 @@ const pid_t owner = getpid();
 thread_local std::vector<intptr_t>& contexts = *new std::vector<intptr_t>;
 thread_local unsigned capture_mode = 0;
 
+// As the real driver does, it shuts down during the exit, before all of the above is destroyed.
+bool is_down = false;
+struct Shutdown {
+  ~Shutdown() {
+    if (getpid() == owner) {
+      std::lock_guard lock(mutex);
+      is_down = true;
+    }
+  }
+} shutdown;
+
 void require(bool holds, const char* rule) {
   if (!holds) {
     std::fprintf(stderr, "stand-in driver: %s\n", rule);
@@ -88,6 +102,9 @@ template <typename Body>
 int call(Body body) {
   require(getpid() == owner, "a forked child called it");
   std::lock_guard lock(mutex);
+  if (is_down) {
+    return DEINITIALIZED;
+  }
   advance();
   body();
   advance();
@@ -95,10 +112,11 @@ int call(Body body) {
 }
 
 int wait_until(std::function<bool()> is_done) {
-  for (bool done = false; call([&] { done = is_done(); }), !done;) {
-    usleep(100);
+  for (bool done = false;; usleep(100)) {
+    if (int code = call([&] { done = is_done(); }); code != OK || done) {
+      return code;
+    }
   }
-  return OK;
 }
 
 int current_device() {
@@ -135,8 +153,20 @@ char* reserve(char* at, size_t size, int flags) {
 #define CALL(name, parameters, ...) \
   extern "C" int name parameters { return call([&] { __VA_ARGS__; }); }
 
+#ifdef STUB
+extern "C" int cuInit(unsigned) {
+  return STUB_LIBRARY;
+}
+#else
 CALL(cuInit, (unsigned))
+#endif
+#ifdef OLD
+CALL(cuDriverGetVersion, (int* version), *version = 10010)
+CALL(cuDevicePrimaryCtxRelease, (int))
+#else
 CALL(cuDriverGetVersion, (int* version), *version = 13000)
+CALL(cuDevicePrimaryCtxRelease_v2, (int))
+#endif
 CALL(cuDeviceGetCount, (int* count), *count = DEVICES)
 CALL(cuDeviceGet, (int* device, int ordinal), *device = ordinal)
 CALL(cuDeviceCanAccessPeer, (int* can, int device, int other), *can = device != other)
@@ -145,7 +175,8 @@ CALL(cuDeviceGetUuid, (char* uuid, int device), std::memset(uuid, device, 16))
 CALL(cuDeviceGetAttribute, (int* value, int attribute, int), *value = attribute == 102 || attribute == 103)
 
 CALL(cuDevicePrimaryCtxRetain, (intptr_t * context, int device), *context = device + 1)
-CALL(cuDevicePrimaryCtxRelease_v2, (int))
+CALL(cuCtxGetCurrent, (intptr_t * context), *context = contexts.empty() ? 0 : contexts.back())
+CALL(cuCtxSetCurrent, (intptr_t context), contexts.empty() ? contexts.push_back(context) : void(contexts.back() = context))
 CALL(cuCtxPushCurrent_v2, (intptr_t context), contexts.push_back(context))
 CALL(cuCtxPopCurrent_v2, (intptr_t * context), *context = current_device() + 1, contexts.pop_back())
 extern "C" int cuCtxSynchronize() {
@@ -162,20 +193,39 @@ extern "C" int cuCtxGetDevice(int* device) {
 
 CALL(cuMemGetInfo_v2, (size_t * free, size_t* total),
      *total = DEVICE_BYTES, *free = DEVICE_BYTES - used[current_device()])
+extern "C" int cuMemAlloc_v2(char** start, size_t size) {
+  int outcome = OUT_OF_MEMORY;
+  int code = call([&] {
+    if (int device = current_device(); used[device] + size <= DEVICE_BYTES) {
+      mprotect(*start = reserve(nullptr, size, 0), size, PROT_READ | PROT_WRITE);
+      mappings[*start] = Mapping{size, {device}};
+      used[device] += size, outcome = OK;
+    }
+  });
+  return code != OK ? code : outcome;
+}
+extern "C" int cuMemFree_v2(char* start) {
+  cuCtxSynchronize();
+  return call([&] {
+    used[current_device()] -= mappings.at(start).size;
+    munmap(start, mappings.at(start).size), mappings.erase(start);
+  });
+}
+#ifndef OLD
 CALL(cuMemGetAllocationGranularity, (size_t * bytes, void*, int), *bytes = GRANULE)
 CALL(cuMemAddressReserve, (uintptr_t * start, size_t size, size_t, void*, uint64_t),
      *start = (reinterpret_cast<uintptr_t>(reserve(nullptr, size + GRANULE, 0)) | (GRANULE - 1)) + 1)
 CALL(cuMemAddressFree, (char* start, size_t size), munmap(start, size))
 extern "C" int cuMemCreate(Chunk** chunk, size_t size, const Properties* properties, uint64_t) {
   int outcome = OUT_OF_MEMORY, device = properties->device;
-  call([&] {
+  int code = call([&] {
     if (used[device] + size <= DEVICE_BYTES) {
       *chunk = new Chunk{memfd_create("chunk", MFD_CLOEXEC), device, size, properties->handle_types == 1};
       require(ftruncate((*chunk)->file, size) == 0, "the host has no room");
       used[device] += size, outcome = OK;
     }
   });
-  return outcome;
+  return code != OK ? code : outcome;
 }
 CALL(cuMemExportToShareableHandle, (int* file, Chunk* chunk, int, uint64_t),
      require(chunk->is_exportable, "the chunk is not exportable"), *file = fcntl(chunk->file, F_DUPFD_CLOEXEC, 0))
@@ -197,6 +247,7 @@ extern "C" int cuMemMap(char* start, size_t size, size_t, Chunk* chunk, uint64_t
 CALL(cuMemSetAccess, (char* start, size_t, const Access* access, size_t),
      mappings.at(start).users.insert(access->device))
 CALL(cuMemUnmap, (char* start, size_t size), mappings.erase(start), reserve(start, size, MAP_FIXED))
+#endif
 CALL(cuMemHostAlloc, (void** pointer, size_t size, unsigned), *pointer = std::calloc(1, size))
 CALL(cuMemFreeHost, (void* pointer), std::free(pointer))
 
@@ -222,6 +273,8 @@ CALL(cuMemcpyHtoDAsync_v2, (char* to, const char* from, size_t size, Stream* str
      enqueue(find(stream), [=] { return std::memcpy(to, from, size); }))
 
 CALL(cuEventCreate, (Event * *event, unsigned), *event = new Event)
+CALL(cuStreamWaitEvent, (Stream * stream, Event* event, unsigned),
+     enqueue(find(stream), [has_passed = *event] { return !has_passed || *has_passed; }))
 CALL(cuEventDestroy_v2, (Event * event), delete event)
 CALL(cuEventRecord, (Event * event, Stream* stream),
      require(find(stream).capture == nullptr, "an event was recorded in a capture"),
@@ -229,8 +282,8 @@ CALL(cuEventRecord, (Event * event, Stream* stream),
      enqueue(find(stream), [has_passed = *event] { return *has_passed = true; }))
 extern "C" int cuEventQuery(Event* event) {
   bool has_passed = false;
-  call([&] { has_passed = **event; });
-  return has_passed ? OK : NOT_READY;
+  int code = call([&] { has_passed = **event; });
+  return code != OK || has_passed ? code : NOT_READY;
 }
 extern "C" int cuEventSynchronize(Event* event) {
   return wait_until([&] { return **event; });
@@ -243,5 +296,11 @@ CALL(cuStreamGetCaptureInfo, (Stream * stream, int* status, Graph** id),
 CALL(cuStreamBeginCapture_v2, (Stream * stream, int), find(stream).capture = new Graph)
 CALL(cuStreamEndCapture, (Stream * stream, Graph** graph),
      *graph = find(stream).capture, find(stream).capture = nullptr)
+#ifdef OLD
+CALL(cuGraphInstantiate, (Graph * *executable, Graph* graph, void*, char*, size_t), *executable = graph)
+#else
 CALL(cuGraphInstantiateWithFlags, (Graph * *executable, Graph* graph, uint64_t), *executable = graph)
+#endif
+CALL(cuGraphDestroy, (Graph*))
+CALL(cuGraphExecDestroy, (Graph*))
 CALL(cuGraphLaunch, (Graph * graph, Stream* stream), for (Work work : *graph) enqueue(find(stream), work))
