@@ -1,6 +1,6 @@
 //! Driver calls that fail.
 
-use cuvmm::sim::{Calls, Fault, SimConfig, SimDriver};
+use cuvmm::sim::{Calls, Fault, SimDriver};
 use cuvmm::{Allocator, Backend, Error};
 
 use crate::moves::fragment;
@@ -60,62 +60,6 @@ fn memory_stays_safe_when_no_event_can_be_had() {
     assert!(matches!(rig.trim(), Err(Error::Driver(_))));
     rig.sim.clear_faults();
     rig.cycle(GIB, &lane);
-}
-
-/// Growth, a move, a second stream, a wait at the limit, a graph and a trim. Any call may fail.
-fn script(rig: &Rig, a: &Lane, b: &Lane) {
-    let take = |mib, lane| rig.try_take(mib * MIB, lane).ok().map(|block| (block, lane));
-    let give = |taken: Option<_>| taken.map(|(block, lane)| rig.give(block, lane));
-    let [gap, wall, small] = [8, 4, 1].map(|mib| take(mib, a));
-    give(gap);
-    give(take(12, a));
-    give(take(16, b));
-    b.queue.finish();
-    give(take(4, a).inspect(|(block, _)| rig.share(block, a, b)));
-    let mut wall = wall;
-    let captured = rig.capture(&a.stream, || {
-        give(wall.take());
-        give(take(4, a));
-        rig.cublas_workspace(HANDLE, &a.stream)
-    });
-    rig.release_cublas_workspaces(HANDLE);
-    let _ = rig.trim();
-    give(take(8, b));
-    if let Ok((graph, _)) = captured {
-        let _ = try_launch(&graph);
-    }
-    give(wall);
-    give(small);
-}
-
-/// Runs the script under a fault, and checks the recovery. Says how many calls the script made.
-fn survive(backend: Backend, fault: Fault) -> u64 {
-    let settings = Allocator::builder().backend(backend).limit(24 * MIB);
-    let rig = Rig::new(SimConfig::default().compute_major(8), settings);
-    let (a, b) = (rig.lane(), rig.lane());
-    let before = rig.all_calls();
-    rig.sim.inject(fault);
-    script(&rig, &a, &b);
-    let calls = rig.all_calls() - before;
-    rig.assert_sound();
-
-    rig.sim.clear_faults();
-    rig.cycle(24 * MIB, &a);
-    rig.trim().unwrap();
-    assert_eq!(rig.held(), 0);
-    calls
-}
-
-#[test]
-fn each_call_can_fail_in_turn_once_or_for_good() {
-    for backend in BACKENDS {
-        for spared in 0..survive(backend, Fault::new(Calls::empty(), UNKNOWN)) {
-            for code in [UNKNOWN, OUT_OF_MEMORY] {
-                survive(backend, Fault::new(Calls::all(), code).after(spared).once());
-                survive(backend, Fault::new(lasting_faults(), code).after(spared));
-            }
-        }
-    }
 }
 
 #[test]

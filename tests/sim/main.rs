@@ -20,6 +20,7 @@ mod sleep;
 mod snapshots;
 mod statistics;
 mod streams;
+mod sweep;
 mod trim;
 mod watcher;
 mod workspaces;

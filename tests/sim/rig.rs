@@ -55,6 +55,11 @@ impl Rig {
         Self::with(Allocator::builder().backend(backend))
     }
 
+    /// Gives up the checks at the end.
+    pub fn into_allocator(mut self) -> Option<Allocator> {
+        self.allocator.take()
+    }
+
     pub fn lane(&self) -> Lane {
         let queue = self.sim.stream(self.device()).unwrap();
         Lane { stream: self.stream(&queue).unwrap(), queue }
@@ -163,7 +168,7 @@ impl Deref for Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        if !thread::panicking() {
+        if !thread::panicking() && self.allocator.is_some() {
             self.assert_sound();
             self.allocator = None;
             assert_eq!(self.sim.violations(), [""; 0]);

@@ -29,6 +29,7 @@ impl SimDriver {
         } else {
             &mut state.calls
         }) += 1;
+        state.names_called.insert(call);
         let struck = state.faults.iter_mut().filter_map(|fault| fault.strike(kind)).min();
         let answer = match struck {
             Some(code) => Err(Refusal::blameless(code)),

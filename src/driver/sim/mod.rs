@@ -34,7 +34,7 @@ mod queues;
 mod stream;
 mod work;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -79,6 +79,7 @@ struct State {
     retained: Vec<usize>,
     /// Each thread's stack of contexts, by device. Never empty.
     current: HashMap<ThreadId, Vec<usize>>,
+    names_called: BTreeSet<&'static str>,
     calls: u64,
     capture_queries: u64,
     waits: u64,
@@ -198,6 +199,11 @@ impl SimDriver {
     /// The addresses of each mapping and each `cuMemAlloc` segment, lowest first.
     pub fn mappings(&self) -> Vec<Range<u64>> {
         self.state().memory.mappings()
+    }
+
+    /// The names of the functions that have been called so far.
+    pub fn functions_called(&self) -> Vec<&'static str> {
+        self.state().names_called.iter().copied().collect()
     }
 
     /// Every broken rule so far, in words. Injected faults and lack of memory break none.

@@ -1,0 +1,223 @@
+//! Scripts that together make every driver call, with each call failing in turn.
+//!
+//! The simulated driver checks the contents of every block at its free.
+
+use std::collections::BTreeSet;
+
+use cuvmm::host::{Captures, Hosted};
+use cuvmm::sim::{Calls, Fault, SimConfig, SimDriver};
+use cuvmm::{Allocator, Backend, Block, Builder, Contents, Rdma};
+
+use crate::rig::*;
+
+const LIMIT: usize = 24 * MIB;
+const ILLEGAL_ADDRESS: u32 = 700;
+
+/// Any of its calls may fail. What it returns must wait for the end of the fault.
+type Script = fn(&Stage) -> Leftovers;
+type Leftovers = Option<(cuvmm::Pool, Vec<Block>)>;
+
+const SCRIPTS: [Script; 4] =
+    [streams_and_graphs, sleep_and_sharing, a_hosts_graphs, thread_streams];
+
+struct Stage {
+    a: Lane,
+    b: Lane,
+    host: Option<Hosted>,
+    rig: Rig,
+}
+
+impl Stage {
+    fn new(backend: Backend, is_hosted: bool) -> Self {
+        let sim = SimDriver::new(SimConfig::default().devices(2).compute_major(8));
+        let settings = settings(backend).simulated(&sim);
+        let host = is_hosted.then(|| Hosted::new(settings.clone()).unwrap());
+        let allocator = host.as_deref().cloned().unwrap_or_else(|| settings.build().unwrap());
+        let rig = Rig::around(sim, allocator);
+        Self { a: rig.lane(), b: rig.lane(), host, rig }
+    }
+
+    fn take<'a>(&self, mib: usize, lane: &'a Lane) -> Option<(Block, &'a Lane)> {
+        self.rig.try_take(mib * MIB, lane).ok().map(|block| (block, lane))
+    }
+
+    fn give(&self, taken: Option<(Block, &Lane)>) {
+        taken.into_iter().for_each(|(block, lane)| self.rig.give(block, lane));
+    }
+}
+
+fn settings(backend: Backend) -> Builder {
+    Allocator::builder().backend(backend).limit(LIMIT)
+}
+
+/// Growth, a move, a second stream, a wait at the limit, a graph and a trim.
+fn streams_and_graphs(stage @ Stage { a, b, rig, .. }: &Stage) -> Leftovers {
+    let [gap, mut wall, small] = [8, 4, 1].map(|mib| stage.take(mib, a));
+    stage.give(gap);
+    stage.give(stage.take(12, a));
+    stage.give(stage.take(16, b));
+    b.queue.finish();
+    stage.give(stage.take(4, a).inspect(|(block, _)| rig.share(block, a, b)));
+    let captured = rig.capture(&a.stream, || {
+        stage.give(wall.take());
+        stage.give(stage.take(4, a));
+        rig.cublas_workspace(HANDLE, &a.stream)
+    });
+    rig.release_cublas_workspaces(HANDLE);
+    let _ = rig.trim();
+    stage.give(stage.take(8, b));
+    let _ = captured.map(|(graph, _)| try_launch(&graph));
+    [wall, small].into_iter().for_each(|taken| stage.give(taken));
+    None
+}
+
+fn sleep_and_sharing(stage @ Stage { a, b, rig, .. }: &Stage) -> Leftovers {
+    let is_vmm = rig.backend() == Backend::Vmm;
+    let pool = rig.pool("a").exportable(is_vmm).rdma(Rdma::Preferred).build().ok()?;
+    let blocks = [1, 6].into_iter().flat_map(|mib| pool.allocate(mib * MIB, &a.stream));
+    let blocks = Vec::from_iter(blocks);
+    blocks.iter().for_each(|it| a.queue.write(it.address(), it.len(), it.address()));
+    let _ = rig.allow_peer(1);
+    for block in blocks.iter().filter(|_| cfg!(unix)) {
+        let export = rig.export(block);
+        let import =
+            export.and_then(|it| rig.import(it.description(), &it.descriptors(), &b.stream));
+        b.queue.wait_for(&a.queue);
+        let _ = import.map(|it| b.queue.check(it.address(), it.len(), block.address()));
+    }
+    let _ = sleep(&pool, Contents::Save);
+    let rival = stage.take(20, b);
+    let _ = pool.wake();
+    stage.give(rival);
+    let _ = (pool.wake(), pool.trim());
+    Some((pool, blocks))
+}
+
+fn a_hosts_graphs(stage @ Stage { a, b, host, rig }: &Stage) -> Leftovers {
+    let (host, mut captures) = (host.as_ref()?, Captures::new(rig.pool("a").build().ok()?));
+    stage.give(stage.take(16, b));
+    captures.begin(&a.stream).ok()?;
+    a.queue.begin_capture();
+    stage.give(stage.take(4, a));
+    a.queue.end_capture();
+    captures.end().unwrap();
+    let _ = host.wait_for_device();
+    let queue = rig.sim.stream(0).unwrap();
+    let passing = Lane { stream: rig.stream(&queue).ok()?, queue };
+    stage.give(stage.take(8, &passing));
+    let _ = host.forget(&passing.stream);
+    None
+}
+
+fn thread_streams(stage @ Stage { a, rig, .. }: &Stage) -> Leftovers {
+    let visit = || stage.give(stage.take(16, &rig.thread_lane()));
+    elsewhere(visit);
+    stage.give(stage.take(16, a));
+    visit();
+    None
+}
+
+fn every_case() -> impl Iterator<Item = (Script, Backend, bool)> {
+    let pairs = SCRIPTS.into_iter().flat_map(|script| BACKENDS.map(|backend| (script, backend)));
+    pairs.flat_map(|(script, backend)| [false, true].map(|is_hosted| (script, backend, is_hosted)))
+}
+
+/// Runs the script under a fault, and checks the recovery. Says how many calls the script made.
+fn survive(stage: Stage, script: Script, fault: Fault) -> u64 {
+    let (Stage { a, rig, .. }, before) = (&stage, stage.rig.all_calls());
+    rig.sim.inject(fault);
+    let leftovers = script(&stage);
+    let calls = rig.all_calls() - before;
+    rig.assert_sound();
+
+    rig.sim.clear_faults();
+    if let Some((pool, blocks)) = leftovers {
+        pool.wake().unwrap();
+        blocks.into_iter().for_each(|block| rig.give(block, a));
+    }
+    rig.cycle(LIMIT, a);
+    rig.trim().unwrap();
+    assert_eq!((rig.held(), rig.sim.ledger().reservations), (0, 0));
+    calls
+}
+
+fn no_fault() -> Fault {
+    Fault::new(Calls::empty(), UNKNOWN)
+}
+
+#[test]
+fn each_call_can_fail_in_turn_once_or_for_good() {
+    for (script, backend, is_hosted) in every_case() {
+        let run = |fault| survive(Stage::new(backend, is_hosted), script, fault);
+        for spared in 0..run(no_fault()) {
+            for code in [UNKNOWN, OUT_OF_MEMORY] {
+                run(Fault::new(Calls::all(), code).after(spared).once());
+                run(Fault::new(lasting_faults(), code).after(spared));
+            }
+        }
+    }
+}
+
+#[test]
+fn each_call_that_builds_an_allocator_can_fail_and_leaks_nothing() {
+    for (backend, calls) in
+        BACKENDS.into_iter().flat_map(|it| [(it, None), (it, Some(lasting_faults()))])
+    {
+        for spared in 0.. {
+            let sim = SimDriver::default();
+            let fault = Fault::new(calls.unwrap_or(Calls::all()), UNKNOWN).after(spared);
+            sim.inject(if calls.is_some() { fault } else { fault.once() });
+            drop(settings(backend).simulated(&sim).build());
+            let ledger = sim.ledger();
+            // What the driver will never take back, it keeps: the one granule of the trial.
+            assert!(
+                ledger.is_empty()
+                    || calls.is_some()
+                        && ledger.contexts == 0
+                        && ledger.physical.current <= 2 * MIB
+            );
+            assert_eq!(sim.violations(), [""; 0]);
+            if spared > ledger.calls {
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_lost_context_at_any_call_makes_nothing_hang_or_panic() {
+    for (script, backend, is_hosted) in every_case() {
+        for spared in 0..survive(Stage::new(backend, is_hosted), script, no_fault()) {
+            let stage = Stage::new(backend, is_hosted);
+            stage
+                .rig
+                .sim
+                .inject(Fault::new(Calls::all() - Calls::CONTEXT, ILLEGAL_ADDRESS).after(spared));
+            drop(script(&stage));
+            let Stage { a, b, host, rig } = stage;
+            rig.sim.inject(Fault::new(Calls::all() - Calls::CONTEXT, ILLEGAL_ADDRESS));
+            assert!(rig.allocate(LIMIT, &a.stream).is_err());
+            let _ = rig.trim();
+            assert_eq!(rig.audit(), Ok(()));
+            drop((a, b, host, rig.into_allocator()));
+        }
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn the_scripts_make_every_call_that_the_library_has() {
+    let source = include_str!("../../src/driver/sim/calls.rs");
+    let mut uncalled: BTreeSet<_> = source.split('"').filter(|it| it.starts_with("cu")).collect();
+    for (script, backend, is_hosted) in every_case() {
+        let stage = Stage::new(backend, is_hosted);
+        let sim = stage.rig.sim.clone();
+        survive(stage, script, no_fault());
+        sim.functions_called().into_iter().for_each(|name| _ = uncalled.remove(name));
+    }
+    // The C interface, the command and buffers make these, each in one place.
+    assert_eq!(
+        Vec::from_iter(uncalled),
+        ["cuCtxGetDevice", "cuDeviceGetName", "cuStreamWaitEvent"]
+    );
+}
