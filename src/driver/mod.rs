@@ -1,5 +1,7 @@
 //! The driver: one narrow trait, its two implementations, and a device opened on either.
 
+#[cfg(all(test, unix, feature = "sim"))]
+mod conformance;
 mod copies;
 pub(crate) mod cuda;
 mod device;

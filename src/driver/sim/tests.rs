@@ -1,7 +1,7 @@
 //! The other tests trust the simulated driver to notice mistakes. These make each one on purpose.
 
 use super::*;
-use crate::driver::{CaptureMode, Driver, Outcome, RawChunk};
+use crate::driver::{CaptureMode, Driver, RawChunk};
 use crate::error::code::*;
 use crate::units::{MIB, Span};
 
@@ -59,35 +59,14 @@ impl Bench {
 }
 
 #[test]
-fn refuses_each_broken_rule() {
-    type Mistake = fn(&Bench) -> Outcome;
-    let mistakes: [(Mistake, u32, &str); 14] = [
-        (|b| b.sim.create_chunk(0, 0, Default::default()).map(drop), INVALID_VALUE, "granules"),
-        (
-            |b| b.sim.create_chunk(0, 3 * MIB, Default::default()).map(drop),
-            INVALID_VALUE,
-            "granules",
-        ),
-        (|b| b.sim.map(b.mib(8, 2), b.chunk), NOT_SUPPORTED, "whole chunk"),
-        (|b| b.sim.map(b.mib(9, 8), b.chunk), INVALID_VALUE, "unaligned"),
-        (|b| b.sim.map(b.mib(6, 8), b.chunk), INVALID_VALUE, "over a mapping"),
-        (|b| b.sim.map(b.mib(28, 8), b.chunk), INVALID_VALUE, "one reservation"),
-        (|b| b.sim.map(b.mib(8, 8), RawChunk(99)), INVALID_HANDLE, "no such chunk"),
-        (|b| b.sim.unmap(b.mib(8, 8)), INVALID_VALUE, "whole mappings"),
-        (|b| b.sim.unmap(b.mib(0, 2)), INVALID_VALUE, "whole mappings"),
-        (|b| b.sim.set_access(b.mib(8, 8), 0), INVALID_VALUE, "whole mappings"),
-        (|b| b.sim.set_access(b.mib(2, 6), 0), INVALID_VALUE, "whole mappings"),
-        (|b| b.sim.free_reservation(b.reserved), INVALID_VALUE, "has mappings"),
-        (|b| b.sim.create_event().map(drop), INVALID_CONTEXT, "no current context"),
-        (|b| b.sim.allocate_segment(512).map(drop), INVALID_CONTEXT, "no current context"),
-    ];
-    for (mistake, code, text) in mistakes {
-        let bench = Bench::new();
-        // The addresses past the first reservation are reserved too, as they may be on a real card.
-        assert_eq!(bench.sim.reserve(32 * MIB, 0), Ok(bench.reserved.end));
-        assert_eq!(mistake(&bench).map_err(|error| error.code), Err(code), "{text}");
-        bench.assert_violation(text);
-    }
+fn refuses_what_the_real_driver_would_let_through_or_crash_on() {
+    let bench = Bench::new();
+    // The addresses past the first reservation are reserved too, as they may be on a real card.
+    assert_eq!(bench.sim.reserve(32 * MIB, 0), Ok(bench.reserved.end));
+    assert_eq!(bench.sim.map(bench.mib(28, 8), bench.chunk).unwrap_err().code, INVALID_VALUE);
+    bench.assert_violation("one reservation");
+    assert_eq!(bench.sim.map(bench.mib(8, 8), RawChunk(99)).unwrap_err().code, INVALID_HANDLE);
+    bench.assert_violation("no such chunk");
 }
 
 #[test]
@@ -224,33 +203,6 @@ fn per_thread_streams_are_ordered_only_through_the_legacy_one() {
     assert!(bench.sim.violations().is_empty());
     write_elsewhere();
     bench.assert_violation("another stream");
-}
-
-/// The rules are those of driver 580.
-#[test]
-fn catches_each_call_that_breaks_a_capture() {
-    type Mistake = fn(&Bench, &SimStream, RawEvent) -> Outcome;
-    let mistakes: [(Mistake, u32, bool); 6] = [
-        (|b, _, _| b.sim.allocate_segment(512).map(drop), 900, true),
-        (|b, _, outside| b.sim.event_has_passed(outside).map(drop), 900, true),
-        (|b, _, outside| b.sim.wait_for_event(outside), 900, true),
-        (|b, captured, outside| b.sim.make_stream_wait(b.raw(captured), outside), 905, false),
-        (|b, _, outside| b.sim.record_event(outside, RawStream::LEGACY), 906, false),
-        (|b, captured, _| b.sim.event_has_passed(b.event_on(captured)).map(drop), 907, false),
-    ];
-    for (mistake, code, is_allowed_if_relaxed) in mistakes {
-        for mode in [captures::GLOBAL, CaptureMode::RELAXED] {
-            let bench = Bench::in_context();
-            let captured = bench.sim.per_thread_stream(0).unwrap();
-            let outside = bench.event_on(&captured);
-            captured.begin_capture();
-            bench.sim.exchange_capture_mode(mode).unwrap();
-            let refusal = mistake(&bench, &captured, outside).err().map(|error| error.code);
-            let survives = is_allowed_if_relaxed && mode == CaptureMode::RELAXED;
-            assert_eq!((refusal, captured.end_capture()), ((!survives).then_some(code), survives));
-            assert_eq!(bench.sim.violations().len(), usize::from(!survives));
-        }
-    }
 }
 
 #[test]
