@@ -82,6 +82,8 @@ pub(crate) struct Backing {
     peers: Vec<Arc<Device>>,
     /// By the start of their addresses.
     units: BTreeMap<Address, Unit>,
+    /// No unit has been smaller.
+    pub least_unit: usize,
     /// The mappings that moved chunks have left behind, by their start.
     vacated: BTreeMap<Address, Mapping>,
     /// Other processes' chunks, by the start of the reservation that they fill.
@@ -102,6 +104,7 @@ impl Backing {
             observers,
             peers,
             units,
+            least_unit: usize::MAX,
             vacated,
             imports,
             reservations,

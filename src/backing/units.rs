@@ -89,6 +89,7 @@ impl Backing {
     pub(super) fn insert_unit(&mut self, unit: Unit) {
         let neighbours = self.note(Action::Map, unit.span);
         self.stats.segment.change(unit.tenant.class, 1 - neighbours);
+        self.least_unit = self.least_unit.min(unit.span.len());
         self.units.insert(unit.span.start, unit);
     }
 

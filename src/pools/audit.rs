@@ -178,7 +178,9 @@ impl Pools {
         ensure!(self.bytes(is_sleeping) == stats.sleeping_bytes.current, "sleeping bytes are off");
         let moved = self.bytes(|it| it.state == State::Vacated && private.is_kept(it.pool));
         ensure!(moved == 0, "a chunk that is kept was moved");
-        for Label { pool, .. } in self.blocks.chains().map(|chain| map.value(chain.lowest)) {
+        for lowest in self.blocks.chains().map(|chain| chain.lowest) {
+            let pool = map.value(lowest).pool;
+            ensure!(self.blocks.chains_in(pool.id()).contains(&lowest), "a chain is not listed");
             let has_graphs = || self.graphs.count_in(pool.id()) > 0;
             let is_owned =
                 if pool.is_captured() { has_graphs() } else { private.ordered.contains(&pool) };

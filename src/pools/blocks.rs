@@ -3,6 +3,8 @@
 //! Two invariants hold between calls: an interval is in the index that its label names, and no two
 //! neighbours have the same label if it is one that has an index.
 
+use std::collections::BTreeSet;
+
 use smallvec::SmallVec;
 
 use super::pins::{Chain, ChainId, Chains, Pinned};
@@ -17,7 +19,7 @@ pub(super) const SMALL_REQUEST: usize = MIB;
 
 /// Whose blocks they are: everyone's, or those of one of the two parts of a private pool. What its
 /// graphs have allocated from is apart from the rest, because each launch writes there again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct PoolId(u32);
 
 /// Names a private pool while it exists.
@@ -190,12 +192,18 @@ pub(super) struct Blocks {
     map: IntervalMap<Label>,
     rows: Rows,
     chains: Chains,
+    /// The lowest interval of each chain.
+    by_pool: BTreeSet<(PoolId, IntervalId)>,
 }
 
 impl Blocks {
     pub fn new() -> Self {
-        let mut blocks =
-            Self { map: IntervalMap::new(), rows: Rows(Vec::new()), chains: Chains::default() };
+        let mut blocks = Self {
+            map: IntervalMap::new(),
+            rows: Rows(Vec::new()),
+            chains: Chains::default(),
+            by_pool: BTreeSet::new(),
+        };
         blocks.add_stream(PoolId::GENERAL, StreamId(0));
         blocks
     }
@@ -253,6 +261,7 @@ impl Blocks {
         let chain = self.chains.next_id();
         let id = self.map.insert(span, Label { pool, state: State::Claimed, chain });
         self.chains.add(Chain::new(span, id, granule));
+        self.by_pool.insert((pool.id(), id));
         self.set_state(id, state)
     }
 
@@ -260,6 +269,7 @@ impl Blocks {
     pub fn remove_chain(&mut self, id: IntervalId) {
         self.unindex(id);
         self.chains.remove(self.map.value(id).chain);
+        self.by_pool.remove(&(self.map.value(id).pool.id(), id));
         self.map.remove(id);
     }
 
@@ -267,10 +277,10 @@ impl Blocks {
         self.chains.iter()
     }
 
-    /// The lowest interval of each chain in a chosen pool.
-    pub fn chains_in(&self, is_chosen: impl Fn(PoolId) -> bool) -> Vec<IntervalId> {
-        let all = self.chains().map(|chain| chain.lowest);
-        all.filter(|&lowest| is_chosen(self.map.value(lowest).pool.id())).collect()
+    /// The lowest interval of each chain in a pair of pools.
+    pub fn chains_in(&self, id: PoolId) -> Vec<IntervalId> {
+        let all = self.by_pool.range((id, IntervalId(0))..=(id, IntervalId(u32::MAX)));
+        all.map(|&(_, lowest)| lowest).collect()
     }
 
     pub fn chain_of(&self, id: IntervalId) -> &Chain {
@@ -305,6 +315,8 @@ impl Blocks {
 
     /// Hands a whole chain to another pool.
     pub fn transfer_chain(&mut self, lowest: IntervalId, pool: Pool) {
+        self.by_pool.remove(&(self.map.value(lowest).pool.id(), lowest));
+        self.by_pool.insert((pool.id(), lowest));
         for id in self.chain(lowest).collect::<Vec<_>>() {
             self.unindex(id);
             let label = Label { pool, ..self.map.value(id) };

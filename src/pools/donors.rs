@@ -8,6 +8,10 @@ use crate::interval_map::IntervalId;
 use crate::streams::StreamId;
 use crate::units::Span;
 
+/// Whole chunks are sought around this many of the largest cached blocks under a granule. A bound
+/// keeps the search from growing with the heap, and a shortage finds the rest once they are idle.
+const MOST_PIECES: usize = 256;
+
 /// A chunk with no live block in it, and no work on it but the requesting stream's.
 #[derive(Clone, Copy)]
 pub(super) struct Donor {
@@ -93,11 +97,14 @@ impl Pools {
         for pool in self.private.giving() {
             let idle = self.blocks.idle(pool);
             if let Some(stream) = stream {
+                let cached = self.blocks.cached(pool, stream);
+                leads.extend(cached.at_least(granule));
                 // Blocks that differ in their fences don't merge, so a chunk may be in many
                 // pieces. One of those is then a cached one.
-                let is_mixed = !idle.is_empty() || self.streams.is_awaited(stream);
-                let least_cached = if is_mixed { 0 } else { granule };
-                leads.extend(self.blocks.cached(pool, stream).at_least(least_cached));
+                if !idle.is_empty() || self.streams.is_awaited(stream) {
+                    let pieces = cached.at_least(0).rev().skip_while(|it| it.len >= granule);
+                    leads.extend(pieces.take(MOST_PIECES));
+                }
             }
             leads.extend(idle.at_least(granule));
         }

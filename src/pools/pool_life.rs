@@ -34,7 +34,7 @@ impl Pools {
     /// Its owner has gone.
     pub fn close_pool(&mut self, number: PoolNumber) {
         if self.private[number].terms.is_kept {
-            let chains = self.blocks.chains_in(|id| id == PoolId::ordinary(number));
+            let chains = self.blocks.chains_in(PoolId::ordinary(number));
             chains.into_iter().for_each(|chain| self.count_kept(chain, -1));
         }
         let pool = &mut self.private[number];
@@ -66,7 +66,7 @@ impl Pools {
         self.private[number].graphs -= 1;
         if self.private[number].graphs == 0 {
             self.private[number].outputs.clear();
-            for chain in self.blocks.chains_in(|id| id == PoolId::captured(number)) {
+            for chain in self.blocks.chains_in(PoolId::captured(number)) {
                 self.use_ordinary_part(number);
                 self.transfer(chain, PoolId::ordinary(number));
             }
@@ -155,7 +155,7 @@ impl Pools {
         if *is_open || *graphs > 0 || !is_plain && (has_blocks || has_cache()) {
             return;
         }
-        let chains = self.blocks.chains_in(|id| id == PoolId::ordinary(number));
+        let chains = self.blocks.chains_in(PoolId::ordinary(number));
         if !is_plain && !chains.iter().all(|&chain| self.is_out_of_use(chain)) {
             return;
         }

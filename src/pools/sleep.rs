@@ -187,7 +187,7 @@ impl Pools {
         if self.private[number].terms.is_kept && !is_trim {
             return;
         }
-        for mut near in self.blocks.chains_in(|id| id == PoolId::ordinary(number)) {
+        for mut near in self.blocks.chains_in(PoolId::ordinary(number)) {
             let [_, free] = self.by_use(near, self.absent_in(near));
             let edits = free.chunk_by(|low, high| low.end == high.start).map(|run| {
                 let span = Span { end: run[run.len() - 1].end, ..run[0] };
@@ -224,7 +224,9 @@ impl Pools {
     }
 
     fn chains_of(&self, number: PoolNumber) -> Vec<IntervalId> {
-        self.blocks.chains_in(|id| id.number() == number)
+        [PoolId::ordinary(number), PoolId::captured(number)]
+            .map(|id| self.blocks.chains_in(id))
+            .concat()
     }
 
     /// Lowest first in each chain.

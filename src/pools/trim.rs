@@ -3,7 +3,6 @@
 use super::Pools;
 use super::blocks::{Edit, Pool, PoolId, PoolNumber, State};
 use super::stream_life::Account;
-use crate::backing::Kind;
 use crate::driver::Outcome;
 use crate::size_index::Entry;
 use crate::streams::StreamId;
@@ -68,10 +67,7 @@ impl Pools {
     fn release_idle_in(&mut self, pools: Vec<Pool>, target: usize) -> Outcome {
         self.backing.flush()?;
         let mut excess = self.physical().saturating_sub(target);
-        let least = match self.backing.kind {
-            Kind::Vmm { granule } => granule,
-            Kind::Fallback { .. } => 0,
-        };
+        let least = self.backing.least_unit;
         let idle = pools.into_iter().flat_map(|pool| self.blocks.idle(pool).at_least(least));
         let mut idle: Vec<Entry> = idle.collect();
         // The largest free blocks are the most useful to keep.
