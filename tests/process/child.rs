@@ -9,6 +9,7 @@ pub type Fallible<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 pub const MIB: usize = 1 << 20;
 
+const SECONDS_FOR_A_CHILD: u32 = 45;
 const IS_CHILD: &str = "CUVMM_TEST_CHILD";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,6 +23,8 @@ pub enum Driver {
 /// Runs `work` as the current test, in that many processes. Each must end well, and in silence.
 pub fn in_children(driver: Driver, count: usize, work: impl FnOnce() -> Fallible) {
     if env::var_os(IS_CHILD).is_some() {
+        // SAFETY: it only sets a timer, which turns a hang into a failure.
+        unsafe { libc::alarm(SECONDS_FOR_A_CHILD) };
         return work().unwrap();
     }
     let (name, folder) = (thread::current().name().unwrap().to_owned(), folder_of(driver));

@@ -7,7 +7,7 @@ mod graphs;
 mod history;
 mod pools;
 mod stats;
-mod steps;
+pub mod steps;
 
 use cuvmm::{Backend, Block, Error, OutOfMemory, Registration, Result};
 use proptest::prelude::*;
@@ -303,6 +303,26 @@ impl Model {
     }
 }
 
+/// Checks everything after each step.
+pub fn run(machine: Machine, steps: Vec<Step>, frees_at_the_end: bool) {
+    let mut model = Model::new(machine);
+    for step in steps.into_iter().chain([Step::Heal]) {
+        model.perform(step);
+        model.check();
+    }
+    if frees_at_the_end {
+        model.graphs.clear();
+        model.pools.clear();
+        model.exports.clear();
+        while !model.live.is_empty() {
+            model.free(0);
+        }
+        model.rig.trim().unwrap();
+        let ledger = model.rig.sim.ledger();
+        assert_eq!((ledger.physical.current, ledger.reservations), (0, 0));
+    }
+}
+
 /// `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make the run longer or different.
 pub fn config() -> ProptestConfig {
     let config = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
@@ -321,21 +341,6 @@ proptest! {
         steps in prop::collection::vec(steps(), 0..300),
         frees_at_the_end: bool,
     ) {
-        let mut model = Model::new(machine);
-        for step in steps.into_iter().chain([Step::Heal]) {
-            model.perform(step);
-            model.check();
-        }
-        if frees_at_the_end {
-            model.graphs.clear();
-            model.pools.clear();
-            model.exports.clear();
-            while !model.live.is_empty() {
-                model.free(0);
-            }
-            model.rig.trim().unwrap();
-            let ledger = model.rig.sim.ledger();
-            prop_assert_eq!((ledger.physical.current, ledger.reservations), (0, 0));
-        }
+        run(machine, steps, frees_at_the_end);
     }
 }

@@ -1,4 +1,5 @@
-//! The machines and the operations that the model is tried on.
+//! The machines and the operations that the model is tried on. The fuzzer and the GPU's stress test
+//! speak the same language.
 
 use cuvmm::sim::{Calls, Fault, SimConfig};
 use cuvmm::{Allocator, Backend, Builder, Contents, Rdma, Slack};
