@@ -194,6 +194,21 @@ fn no_failing_call_in_a_sleep_or_a_waking_loses_a_byte() {
 }
 
 #[test]
+fn the_next_growth_waits_for_the_copies_of_a_waking_that_could_not() {
+    let (pool, lane, rig) = &rig_with_pool(Allocator::builder());
+    let block = rig.take_in(pool, GIB, lane);
+    sleep(pool, Save).unwrap();
+    rig.sim.inject(Fault::new(Calls::SYNCHRONIZE, UNKNOWN));
+    assert!(pool.wake().is_err() && pool.is_asleep() && rig.held() == GIB);
+    rig.sim.clear_faults();
+    let waits = rig.sim.ledger().waits;
+    rig.cycle(MIB, lane);
+    assert_eq!((rig.sim.ledger().waits, rig.held()), (waits + 1, 2 * MIB));
+    pool.wake().unwrap();
+    rig.give(block, lane);
+}
+
+#[test]
 fn a_pool_stays_awake_if_the_host_has_no_room_or_a_capture_is_open() {
     let (pool, lane, rig) = &rig_with_pool(Allocator::builder());
     let (block, other) = (rig.take_in(pool, GIB, lane), rig.lane());

@@ -178,7 +178,8 @@ impl Model {
             && self.machine.backend == Backend::Fallback;
         let is_roomy = self.rig.held() + 200 * MIB < self.machine.capacity()
             && !self.is_faulty
-            && !may_owe_a_free;
+            && !may_owe_a_free
+            && !self.may_owe_a_wait();
         let block = match self.request(bytes, align, &lane) {
             Ok(block) => block,
             Err(Error::OutOfMemory(_) | Error::Driver(_)) if self.is_faulty => return false,

@@ -78,6 +78,11 @@ impl Model {
         !self.is_faulty || pool.stats().host_bytes.current == 0
     }
 
+    /// The next growth waits for the copies of a sleep or a waking whose own wait failed.
+    pub fn may_owe_a_wait(&self) -> bool {
+        self.was_faulty && self.rig.sim.ledger().copied_bytes > 0
+    }
+
     pub fn read_from_peer(&mut self, which: Index) {
         let live = which.get(&self.live);
         if self.rig.allow_peer(1).inspect_err(|_| assert!(self.is_faulty)).is_ok()

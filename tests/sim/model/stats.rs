@@ -131,7 +131,11 @@ impl Model {
         assert!(ours == [0; 4] || !stats.driver_time.is_zero());
         assert_eq!(stats.num_ooms, shadow.ooms);
         let may_wait_to_free = self.machine.backend == Backend::Fallback;
-        assert!(stats.num_alloc_retries >= shadow.requests_that_waited || may_wait_to_free);
+        assert!(
+            stats.num_alloc_retries >= shadow.requests_that_waited
+                || may_wait_to_free
+                || self.may_owe_a_wait()
+        );
         assert!(stats.num_alloc_retries <= shadow.requests);
     }
 
