@@ -15,6 +15,7 @@ compile_error!("cuvmm needs a 64-bit target");
 
 // The layers, lowest first. Each imports only from those before it.
 
+mod sync;
 mod units;
 
 mod backend;

@@ -10,8 +10,8 @@ mod sleep;
 mod stream;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::{fmt, panic, thread};
+use std::sync::{Arc, OnceLock, PoisonError};
+use std::{fmt, panic};
 
 pub use self::builder::Builder;
 pub use self::inspect::Registration;
@@ -30,6 +30,7 @@ use crate::error::{Error, Result};
 use crate::interval_map::IntervalId;
 use crate::pools::{Grant, PoolNumber, Pools, Request};
 use crate::settings::Settings;
+use crate::sync::{Mutex, MutexGuard, thread};
 use crate::units::{Address, BLOCK_ALIGN};
 
 /// Allocates one device's memory, in the order of the streams that use it.

@@ -1,7 +1,7 @@
 //! Memory that is kept apart from the rest.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::{Allocator, Registration, Stream};
 use crate::backing::HostStore;
@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::observer::Observer;
 use crate::pools::{PoolNumber, PoolTerms, Rdma};
 use crate::stats::PoolStats;
+use crate::sync::Mutex;
 use crate::units::BLOCK_ALIGN;
 
 const LONGEST_NAME: usize = 256;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::Allocator;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::pools::{Pools, Progress};
+use crate::sync::thread_local;
 
 /// A request that is short of memory waits this many times for each fence with the lock released.
 /// After that it keeps the lock, so that other threads can't starve it by taking what it waits for.
@@ -110,7 +111,7 @@ impl Allocator {
 
         impl Drop for Leave {
             fn drop(&mut self) {
-                IN_CALLBACK.with_borrow_mut(Vec::pop);
+                IN_CALLBACK.with(|inside| inside.borrow_mut().pop());
             }
         }
 

@@ -1,7 +1,7 @@
 //! Putting a pool to sleep and waking it. Every wait here is made without the allocator's lock.
 
 use std::sync::atomic::Ordering;
-use std::sync::{MutexGuard, PoisonError, TryLockError};
+use std::sync::{PoisonError, TryLockError};
 
 use super::{Allocator, Pool};
 use crate::backing::HostStore;
@@ -9,6 +9,7 @@ use crate::driver::Direction;
 use crate::driver::cuda::require_parent;
 use crate::error::{Error, Result};
 use crate::pools::{Batch, Pools};
+use crate::sync::MutexGuard;
 
 impl Pool {
     /// Gives a sleeping pool its memory back, at the same addresses and with any contents that were

@@ -2,11 +2,12 @@
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, ThreadId};
+use std::sync::{Arc, PoisonError};
 
 use super::{Backing, Mapping};
 use crate::observer::{MappedRange, Observer, ObserverResult};
+use crate::sync::thread::{self, ThreadId};
+use crate::sync::{Mutex, MutexGuard};
 
 type News = fn(&mut (dyn Observer + 'static), &MappedRange) -> ObserverResult;
 

@@ -1,8 +1,9 @@
 //! The two edges of a capture, and the graph that comes of it.
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, PoisonError};
 
 use super::{CaptureMode, Device, Outcome, RawExecutable, RawGraph, RawStream, with_second_try};
+use crate::sync::RwLock;
 
 /// Driver 580 crashes if a capture ends while another thread records or destroys an event in it.
 /// The lock is the process's, because several allocators may know one stream.

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::driver::RawStream;
+use crate::sync::thread_local;
 
 /// A handle, and for the per-thread default stream the thread too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -4,6 +4,8 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use crate::sync::thread_local;
+
 type Shared = Arc<dyn Any + Send + Sync>;
 
 /// Keeps a stream's handle valid. All the allocators of the process share one reference to the

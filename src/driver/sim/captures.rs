@@ -1,7 +1,6 @@
 //! Simulated captures, what breaks them, and the graphs that they make.
 
 use std::collections::{BTreeSet, HashMap};
-use std::thread::{self, ThreadId};
 
 use super::queues::QueueId;
 use super::work::Kernel;
@@ -11,6 +10,7 @@ use crate::error::code::{
     CAPTURE_IMPLICIT, CAPTURE_INVALIDATED, CAPTURE_ISOLATION, CAPTURE_UNJOINED,
     CAPTURE_UNSUPPORTED, INVALID_HANDLE, INVALID_VALUE,
 };
+use crate::sync::thread::{self, ThreadId};
 
 pub(super) const GLOBAL: CaptureMode = CaptureMode(0);
 

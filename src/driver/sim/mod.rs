@@ -37,8 +37,7 @@ mod work;
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, ThreadId};
+use std::sync::{Arc, PoisonError};
 
 use self::captures::Captures;
 pub use self::config::SimConfig;
@@ -52,6 +51,8 @@ use self::work::SimEvent;
 use super::{RawEvent, RawStream};
 use crate::error::{Error, Result};
 use crate::stats::{ChunkCounts, Gauge};
+use crate::sync::thread::{self, ThreadId};
+use crate::sync::{Condvar, Mutex, MutexGuard};
 
 /// A simulated CUDA driver and its devices. Clones share them.
 #[derive(Clone)]

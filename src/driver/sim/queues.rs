@@ -1,11 +1,11 @@
 //! The work queued on simulated streams, and the order between it.
 
 use std::collections::{HashMap, VecDeque};
-use std::thread::{self, ThreadId};
 
 use super::{Answer, Refusal};
 use crate::driver::RawStream;
 use crate::error::code::INVALID_HANDLE;
+use crate::sync::thread::{self, ThreadId};
 use crate::units::Span;
 
 /// Above the handles with special meanings.
