@@ -19,7 +19,9 @@ STAND_IN = "../../../tests/process/stand_in.cpp"
 
 def build_library(source, built, *defines):
     flags = ["-std=c++17", "-shared", "-fPIC", "-Wall", "-Werror", f"-Wl,-soname,{built.name}"]
-    subprocess.run(["c++", *flags, *defines, Path(__file__).parent / source, "-o", built], check=True)
+    subprocess.run(
+        ["c++", *flags, *defines, Path(__file__).parent / source, "-o", built], check=True
+    )
     return built
 
 

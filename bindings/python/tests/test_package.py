@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import cuvmm
-from cuvmm import _library
 from conftest import STAND_IN, build_library
+from cuvmm import _library
 from driver import MIB, stat
 
 
@@ -84,8 +84,10 @@ def test_a_copy_of_the_library_that_is_already_loaded_is_shared(tmp_path):
     ],
 )
 def test_a_stub_and_an_old_driver_are_named(define, words, tmp_path):
-    os.environ["LD_LIBRARY_PATH"] = str(build_library(STAND_IN, tmp_path / "libcuda.so", define).parent)
-    ran = python("import cuvmm; cuvmm.free(cuvmm.allocate(1 << 24)); print(cuvmm.trim()); cuvmm.Pool('a').sleep()")
+    os.environ["LD_LIBRARY_PATH"] = str(
+        build_library(STAND_IN, tmp_path / "libcuda.so", define).parent
+    )
+    ran = python("from cuvmm import *; free(allocate(1 << 24)); print(trim()); Pool('a').sleep()")
     assert words in ran.stderr
     assert ran.stdout == ("" if define == "-DSTUB" else f"{16 * MIB}\n")
 
