@@ -59,8 +59,16 @@ fn an_exit_with_live_blocks_and_pending_work_is_clean(driver: Driver) -> Fallibl
     if driver == Driver::Current {
         static NEVER_SET: u32 = 0;
         let flag = (&raw const NEVER_SET).addr() as u64;
-        // SAFETY: the stand-in reads the host's word.
-        unsafe { sys::cuStreamWaitValue32_v2(stream.cu_stream(), flag, 1, 0) }.result()?;
+        // cudarc's name for it differs by version.
+        type Wait = unsafe extern "C" fn(sys::CUstream, u64, u32, u32) -> u32;
+        // SAFETY: the signature is the stand-in's, which reads the host's word.
+        unsafe {
+            let driver = libloading::Library::new("libcuda.so")?;
+            assert_eq!(
+                driver.get::<Wait>("cuStreamWaitValue32_v2")?(stream.cu_stream(), flag, 1, 0),
+                0
+            );
+        }
     }
     (0..100).try_for_each(|_| stream.memset_zeros(&mut live))?;
     drop(memory.alloc_zeros::<u8>(8 * MIB)?);
