@@ -113,6 +113,7 @@ impl Pool {
             let mut copied = batches.iter().map(|batch| Ok((batch, queue(batch)?))).peekable();
             while let Some(next) = copied.next() {
                 let (batch, event) = next?;
+                // This queues the next batch's copies.
                 copied.peek();
                 event.wait()?;
                 allocator.lock().put_away(batch)?;

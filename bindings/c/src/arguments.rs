@@ -1,8 +1,7 @@
-//! The caller's pointers and handles.
+//! The caller's pointers.
 
 use std::borrow::Cow;
 use std::ffi::{CStr, c_char};
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::status::{Failure, Result};
 
@@ -30,13 +29,4 @@ pub(crate) unsafe fn put<T>(output: *mut T, value: T) {
         // SAFETY: passed on to the caller.
         unsafe { output.write(value) };
     }
-}
-
-/// A handle for `output`, which can't be done without. It is never 0, and never given again.
-pub(crate) fn new_handle(output: *mut u64, of: &str) -> Result<u64> {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    if output.is_null() {
-        return Err(Failure::invalid(format!("the place for the {of}'s handle is null")));
-    }
-    Ok(NEXT.fetch_add(1, Ordering::Relaxed))
 }

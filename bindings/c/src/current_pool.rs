@@ -6,7 +6,8 @@ use std::sync::Mutex;
 
 use allocator::{Allocator, Block, Error, Stream};
 
-use crate::arguments::{new_handle, put};
+use crate::arguments::put;
+use crate::handles::{end_handle, new_handle};
 use crate::status::{Failure, Result, Status, locked, status_of};
 use crate::{devices, pools};
 
@@ -69,11 +70,5 @@ pub unsafe extern "C" fn cuvmm_pool_use(pool: u64, handle: *mut u64) -> Status {
 /// Ends a use, whichever thread began it.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuvmm_end_use(handle: u64) -> Status {
-    status_of(|| {
-        if devices::is_forked() {
-            return Ok(());
-        }
-        let ended = locked(&USES).remove(&handle);
-        ended.map(drop).ok_or_else(|| Failure::invalid(format!("there is no use {handle}")))
-    })
+    status_of(|| end_handle(&USES, handle, "use"))
 }

@@ -11,6 +11,7 @@ mod arguments;
 
 mod devices;
 
+mod handles;
 mod imports;
 mod labels;
 mod leftovers;

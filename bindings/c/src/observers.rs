@@ -7,9 +7,10 @@ use std::sync::Mutex;
 
 use allocator::{MappedRange, Observer, ObserverResult, Registration};
 
-use crate::arguments::{new_handle, put};
+use crate::arguments::put;
+use crate::handles::{end_handle, new_handle};
+use crate::pools;
 use crate::status::{Failure, Status, locked, status_of};
-use crate::{devices, pools};
 
 /// Hears of one chunk: with `is_mapped` 1 after it is mapped, and with 0 before it is unmapped.
 pub type ChunkObserver = Option<
@@ -75,13 +76,5 @@ pub unsafe extern "C" fn cuvmm_pool_observe(
 /// The observer hears that every chunk is going, and then no more.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuvmm_end_observation(registration: u64) -> Status {
-    status_of(|| {
-        if devices::is_forked() {
-            return Ok(());
-        }
-        let ended = locked(&REGISTRATIONS).remove(&registration);
-        ended
-            .map(drop)
-            .ok_or_else(|| Failure::invalid(format!("there is no registration {registration}")))
-    })
+    status_of(|| end_handle(&REGISTRATIONS, registration, "registration"))
 }

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use allocator::host::{Captures, Hosted};
 use allocator::{Pool, PoolBuilder, Rdma};
 
-use crate::arguments::{new_handle, put, text};
+use crate::arguments::{put, text};
 use crate::devices;
+use crate::handles::new_handle;
 use crate::leftovers::{self, free_parked};
 use crate::status::{Failure, Result, Status, locked, status_of};
 

@@ -8,7 +8,8 @@ use std::{ptr, slice};
 
 use allocator::Export;
 
-use crate::arguments::{new_handle, put, text};
+use crate::arguments::{put, text};
+use crate::handles::{end_handle, new_handle};
 use crate::imports::IMPORTS;
 use crate::status::{Failure, Result, Status, c_string, guarded, locked, status_of};
 use crate::streams::stream_of;
@@ -68,13 +69,7 @@ pub unsafe extern "C" fn cuvmm_export(
 /// Comes once the importers have finished, or have died. It closes the export's descriptors.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuvmm_end_export(handle: u64) -> Status {
-    status_of(|| {
-        if devices::is_forked() {
-            return Ok(());
-        }
-        let ended = locked(&EXPORTS).remove(&handle);
-        ended.map(drop).ok_or_else(|| Failure::invalid(format!("there is no export {handle}")))
-    })
+    status_of(|| end_handle(&EXPORTS, handle, "export"))
 }
 
 /// Maps another process's export of the same device, for work on `stream`, and gives its pointer, or
