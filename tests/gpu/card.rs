@@ -90,15 +90,23 @@ impl Card {
 
     /// Queues the writing of a new pattern.
     pub fn write(&self, queue: &CudaStream, block: Block) -> Filled {
+        Filled { seed: self.write_at(queue, block.address(), block.len()), block }
+    }
+
+    /// Gives the pattern's seed.
+    pub fn write_at(&self, queue: &CudaStream, address: u64, bytes: usize) -> u64 {
         let seed = (self.last_seed.fetch_add(1, Ordering::Relaxed) + 1) << 40;
-        launch(queue, &self.pattern, WIDE, &[block.address(), block.len() as u64 / 8, seed, 0]);
-        Filled { block, seed }
+        launch(queue, &self.pattern, WIDE, &[address, bytes as u64 / 8, seed, 0]);
+        seed
     }
 
     /// Queues the checking of a block's pattern.
     pub fn check(&self, queue: &CudaStream, Filled { block, seed }: &Filled) {
-        let words = block.len() as u64 / 8;
-        launch(queue, &self.pattern, WIDE, &[block.address(), words, *seed, self.wrong]);
+        self.check_at(queue, block.address(), block.len(), *seed);
+    }
+
+    pub fn check_at(&self, queue: &CudaStream, address: u64, bytes: usize, seed: u64) {
+        launch(queue, &self.pattern, WIDE, &[address, bytes as u64 / 8, seed, self.wrong]);
     }
 
     /// Waits for all work, and says how many words the checks have found wrong.

@@ -39,6 +39,7 @@ fn a_million_random_operations_leave_no_wrong_word_and_no_memory() {
     let _first = card.queue();
     let free = card.free_bytes();
     let allocator = Allocator::builder().limit(LIMIT).build().unwrap();
+    allocator.on_out_of_memory(|allocator, _| worker::evict(allocator));
     let work = |seed| {
         let random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
         let (mut runner, steps) =

@@ -2,16 +2,24 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::{ptr, thread};
 
-use cudarc::driver::PushKernelArg;
-use cuvmm::{Allocator, Contents, Error, Export, Graph, Pool, PoolBuilder, Result};
+use cuvmm::{Allocator, Block, Contents, Error, Export, Graph, Pool, PoolBuilder, Remedy, Result};
 use proptest::sample::Index;
 
-use crate::card::{Card, Filled, Lane, WIDE};
-use crate::steps::{Inside, LANES, PoolStep, Script, Step, Terms};
+use crate::card::{Card, Filled, Lane};
+use crate::steps::{HANDLES, Inside, LANES, PoolStep, Script, Step, Terms};
 
 /// With more, an allocation first frees one. Together the threads then stay near the limit.
 const MOST_BLOCKS: usize = 24;
+
+// What the callback may free for this thread's request.
+thread_local!(static VICTIM: Cell<Option<Block>> = const { Cell::new(None) });
+
+pub fn evict(allocator: &Allocator) -> Remedy {
+    let freed = VICTIM.take().map(|block| allocator.free(block).unwrap());
+    freed.map_or(Remedy::Fail, |()| Remedy::Retry)
+}
 
 struct Live<'a> {
     filled: Filled,
@@ -33,14 +41,16 @@ pub struct Worker<'a> {
     graphs: Vec<Graph>,
     /// With the seed of the block's pattern.
     exports: Vec<(Export, u64)>,
+    /// Their addresses stand for cuBLAS handles.
+    handles: Box<[u8; HANDLES]>,
     pub operations: usize,
 }
 
 impl<'a> Worker<'a> {
     pub fn new(card: &'a Card, allocator: &'a Allocator) -> Self {
-        let (live, pools, graphs, exports, operations) = Default::default();
+        let (live, pools, graphs, exports, handles, operations) = Default::default();
         let lanes = [0; LANES].map(|_| Rc::new(card.lane(allocator)));
-        Self { card, allocator, lanes, live, pools, graphs, exports, operations }
+        Self { card, allocator, lanes, live, pools, graphs, exports, handles, operations }
     }
 
     pub fn perform(&mut self, step: Step) {
@@ -48,7 +58,32 @@ impl<'a> Worker<'a> {
             Step::Allocate { lane, bytes, align } => {
                 return self.allocate(lane, bytes, align, None);
             }
-            Step::Free(_) | Step::Recycle(_) | Step::Share { .. } if self.live.is_empty() => return,
+            Step::AllocatePerThread { bytes, is_elsewhere } => {
+                let (card, allocator) = (self.card, self.allocator);
+                let cycle = || {
+                    let lane = card.lane_on(allocator, card.context.per_thread_stream());
+                    unless_refused(lane.fill(scaled(bytes))).map(|it| lane.check_and_free(it));
+                };
+                if is_elsewhere { thread::scope(|scope| drop(scope.spawn(cycle))) } else { cycle() }
+            }
+            Step::Multiply { handle, lane } => self.multiply(handle, lane),
+            Step::ReleaseWorkspaces { handle } => {
+                self.allocator.release_cublas_workspaces(&raw mut self.handles[handle]);
+            }
+            Step::CopyBuffer { lane, bytes } => _ = unless_refused(self.copy_buffer(lane, bytes)),
+            Step::Free(_)
+            | Step::Recycle(_)
+            | Step::Share { .. }
+            | Step::AllocateOrEvict { .. }
+                if self.live.is_empty() =>
+            {
+                return;
+            }
+            Step::AllocateOrEvict { lane, bytes, victim } => {
+                VICTIM.set(Some(self.check_and_remove(victim.index(self.live.len()))));
+                self.allocate(lane, bytes, 512, None);
+                evict(self.allocator);
+            }
             Step::Free(which) | Step::Recycle(which) => {
                 return self.free(which.index(self.live.len()));
             }
@@ -71,7 +106,7 @@ impl<'a> Worker<'a> {
             Step::Launch(which) => launch(which.get(&self.graphs)),
             Step::DropGraph(which) => drop(self.graphs.swap_remove(which.index(self.graphs.len()))),
             Step::Pool(which, step) => return self.perform_on_pool(which, step),
-            // Faults, a second device and the checks of statistics need the simulated driver.
+            // Faults, a second device and the checks of statistics and observers need the simulated driver.
             _ => return,
         }
         self.operations += 1;
@@ -79,6 +114,7 @@ impl<'a> Worker<'a> {
 
     pub fn finish(mut self) {
         (0..self.live.len()).for_each(|_| self.free(0));
+        (0..HANDLES).for_each(|handle| self.perform(Step::ReleaseWorkspaces { handle }));
     }
 
     /// Trims and sleeps take milliseconds, so most are skipped.
@@ -101,12 +137,39 @@ impl<'a> Worker<'a> {
     }
 
     fn free(&mut self, at: usize) {
-        let live = self.live.swap_remove(at);
         self.operations += 1;
+        self.allocator.free(self.check_and_remove(at)).unwrap();
+    }
+
+    fn check_and_remove(&mut self, at: usize) -> Block {
+        let live = self.live.swap_remove(at);
         if live.is_awake() {
             live.lane.check(&live.filled);
         }
-        self.allocator.free(live.filled.block).unwrap();
+        live.filled.block
+    }
+
+    fn multiply(&mut self, handle: usize, lane: usize) {
+        let (handle, lane) = (ptr::from_mut(&mut self.handles[handle]), &self.lanes[lane]);
+        if let Some(it) = unless_refused(self.allocator.cublas_workspace(handle, &lane.stream)) {
+            let seed = self.card.write_at(&lane.queue, it.address, it.bytes);
+            self.card.check_at(&lane.queue, it.address, it.bytes, seed);
+        }
+    }
+
+    /// Nothing but the buffers orders the copy after the write, and the reuse after the copy.
+    fn copy_buffer(&self, lane: usize, bytes: usize) -> Result<()> {
+        let ([home, other], bytes) =
+            ([lane, (lane + 1) % LANES].map(|at| &self.lanes[at].queue), scaled(bytes));
+        // SAFETY: each is written before it is read.
+        let [source, copy] =
+            [home, other].map(|it| unsafe { self.allocator.on(it)?.alloc::<u8>(bytes) });
+        let (source, mut copy) = (source?, copy?);
+        let seed = self.card.write_at(home, source.address(), bytes);
+        other.memcpy_dtod(&source, &mut copy).unwrap();
+        drop(source);
+        self.card.check_at(other, copy.address(), bytes, seed);
+        Ok(())
     }
 
     /// Its blocks are all temporaries, so each launch writes and checks them again.
@@ -157,6 +220,9 @@ impl<'a> Worker<'a> {
                 }
             }
             (PoolStep::Wake, Some(named)) if named.pool.is_asleep() => self.wake(&named),
+            (PoolStep::ReleaseHostMemory, Some(named)) if self.is_rare_turn() => {
+                unless_refused(named.pool.release_host_memory());
+            }
             (PoolStep::Export, _) if self.exports.len() < 2 => {
                 let export = |live: &Live| {
                     live.lane.queue.synchronize().unwrap();
@@ -199,11 +265,7 @@ impl<'a> Worker<'a> {
         let import =
             self.allocator.import(export.description(), &export.descriptors(), &lane.stream);
         let import = import.unwrap();
-        let arguments = [import.address(), import.len() as u64 / 8, *seed, self.card.wrong];
-        let mut launch = lane.queue.launch_builder(&self.card.pattern);
-        arguments.iter().for_each(|argument| _ = launch.arg(argument));
-        // SAFETY: the kernel reads the import's words, and counts the wrong ones.
-        unsafe { launch.launch(WIDE) }.unwrap();
+        self.card.check_at(&lane.queue, import.address(), import.len(), *seed);
         drop(import);
         // The export may end next, and nothing else orders an importer's work.
         lane.queue.synchronize().unwrap();

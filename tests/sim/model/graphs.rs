@@ -9,7 +9,8 @@ use crate::rig::*;
 
 pub struct Captured {
     pub graph: Graph,
-    /// The sizes of the older blocks that it may keep: those that it reads, and recorded ones.
+    /// The sizes of the older blocks that it may keep: those that it reads, recorded ones, and
+    /// workspaces.
     pub older: Vec<usize>,
     pub home: Home,
     lane: Lane,
@@ -40,7 +41,9 @@ impl Model {
         let mut others = others.filter(|other| other.queue != origin.queue).cloned();
         let [fork, outside] = [0; 2].map(|_| others.next().unwrap());
         let shared = self.live.iter().filter(|live| live.origin == Origin::Shared);
-        let older = shared.map(|live| live.extent.size).collect();
+        let older =
+            shared.map(|live| live.extent).chain(self.workspaces.iter().map(|it| it.extent));
+        let older = older.map(|extent| extent.size).collect();
         let mut open = Open { origin, fork, outside, own: Vec::new(), older, home };
 
         let (allocator, stream) = (self.rig.clone(), open.origin.stream.clone());

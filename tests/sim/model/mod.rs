@@ -6,6 +6,7 @@
 mod graphs;
 mod history;
 mod pools;
+mod requests;
 mod stats;
 pub mod steps;
 
@@ -15,6 +16,7 @@ use proptest::test_runner::RngSeed;
 
 use self::graphs::Captured;
 use self::pools::{Exported, Home, Named};
+use self::requests::Scratch;
 use self::stats::{Extent, Shadow};
 use self::steps::*;
 use crate::rig::*;
@@ -44,6 +46,7 @@ struct Model {
     graphs: Vec<Captured>,
     pools: Vec<Named>,
     exports: Vec<Exported>,
+    workspaces: Vec<Scratch>,
     general: Home,
     lanes: [Lane; LANES],
     machine: Machine,
@@ -53,6 +56,7 @@ struct Model {
     registration: Registration,
     is_faulty: bool,
     was_faulty: bool,
+    has_met_other_threads: bool,
     rig: Rig,
 }
 
@@ -67,6 +71,7 @@ impl Model {
             graphs: Vec::new(),
             pools: Vec::new(),
             exports: Vec::new(),
+            workspaces: Vec::new(),
             general: Home::default(),
             lanes: [0; LANES].map(|_| rig.lane()),
             machine,
@@ -76,6 +81,7 @@ impl Model {
             watcher,
             is_faulty: false,
             was_faulty: false,
+            has_met_other_threads: false,
             rig,
         }
     }
@@ -85,8 +91,28 @@ impl Model {
             Step::Allocate { lane, bytes, align } => {
                 self.allocate(self.lanes[lane].clone(), bytes, align);
             }
-            Step::Free(_) | Step::Recycle(_) | Step::Share { .. } | Step::ReadFromPeer(_)
+            Step::AllocatePerThread { bytes, is_elsewhere } => {
+                self.allocate_per_thread(bytes, is_elsewhere);
+            }
+            Step::Multiply { handle, lane } => self.multiply(handle, self.lanes[lane].clone()),
+            Step::ReleaseWorkspaces { handle } => self.release_workspaces(handle),
+            // cudarc's types need a real driver, so this does for the source what a buffer would.
+            Step::CopyBuffer { lane, bytes } => {
+                if self.allocate(self.lanes[lane].clone(), bytes, 512) {
+                    self.share(self.live.len() - 1, (lane + 1) % LANES);
+                    self.check();
+                    self.free(self.live.len() - 1);
+                }
+            }
+            Step::Free(_)
+            | Step::Recycle(_)
+            | Step::Share { .. }
+            | Step::ReadFromPeer(_)
+            | Step::AllocateOrEvict { .. }
                 if self.live.is_empty() => {}
+            Step::AllocateOrEvict { lane, bytes, victim } => {
+                self.allocate_or_evict(self.lanes[lane].clone(), bytes, victim);
+            }
             Step::Free(which) => drop(self.free(which.index(self.live.len()))),
             Step::Recycle(which) => {
                 let before = self.rig.stats().chunks;
@@ -99,6 +125,7 @@ impl Model {
                 let (lane, bytes) = self.free(which);
                 // A small block that was lodged in the large pool is not asked for there again.
                 let is_sure = is_plain && bytes > MIB && !self.is_faulty;
+                let lane = if origin == Origin::Plain { lane } else { self.lanes[0].clone() };
                 let is_served = self.allocate(lane, bytes, 512);
                 assert!(!is_sure || is_served && self.rig.stats().chunks.mapped == before.mapped);
             }
@@ -109,16 +136,7 @@ impl Model {
                 Ok(_) => assert!(self.rig.held() <= target.max(self.most_pinned())),
                 Err(error) => assert!(self.is_faulty, "{error}"),
             },
-            Step::Share { block, lane } => {
-                let (which, user) = (block.index(self.live.len()), &self.lanes[lane]);
-                let Live { block, lane, value, origin, home, .. } = &mut self.live[which];
-                if *origin != Origin::Graph && !home.is_asleep() {
-                    *origin = Origin::Shared;
-                    self.rig.record_stream(block, &user.stream).unwrap();
-                    user.queue.wait_for(&lane.queue);
-                    user.queue.check(block.address(), block.len(), *value);
-                }
-            }
+            Step::Share { block, lane } => self.share(block.index(self.live.len()), lane),
             Step::Capture(script) => self.capture(script),
             Step::Launch(_) | Step::DropGraph(_) if self.graphs.is_empty() => {}
             Step::Launch(which) => {
@@ -180,19 +198,34 @@ impl Model {
             && !self.is_faulty
             && !may_owe_a_free
             && !self.may_owe_a_wait();
-        let block = match self.request(bytes, align, &lane) {
-            Ok(block) => block,
-            Err(Error::OutOfMemory(_) | Error::Driver(_)) if self.is_faulty => return false,
-            Err(Error::OutOfMemory(figures)) => {
-                self.assert_truly_full(&figures, bytes, align);
-                return false;
-            }
-            Err(error) => panic!("{error}"),
-        };
+        let outcome = self.request(bytes, align, &lane);
+        let Some(block) = self.unless_full(outcome, bytes, align) else { return false };
         assert!(!is_roomy || self.rig.sim.ledger().waits == waits, "waited with room to grow");
         assert_eq!((block.address() % align.max(512) as u64, block.len()), (0, bytes));
         self.adopt(block, lane, Origin::Plain, self.general.clone());
         true
+    }
+
+    fn share(&mut self, which: usize, user: usize) {
+        let (Live { block, lane, value, origin, home, .. }, user) =
+            (&mut self.live[which], &self.lanes[user]);
+        if *origin != Origin::Graph && !home.is_asleep() {
+            *origin = Origin::Shared;
+            self.rig.record_stream(block, &user.stream).unwrap();
+            user.queue.wait_for(&lane.queue);
+            user.queue.check(block.address(), block.len(), *value);
+        }
+    }
+
+    /// A refusal needs a fault, or a device that is truly full.
+    fn unless_full<T>(&self, outcome: Result<T>, bytes: usize, align: usize) -> Option<T> {
+        match &outcome {
+            Ok(_) => {}
+            Err(Error::OutOfMemory(_) | Error::Driver(_)) if self.is_faulty => {}
+            Err(Error::OutOfMemory(figures)) => self.assert_truly_full(figures, bytes, align),
+            Err(error) => panic!("{error}"),
+        }
+        outcome.ok()
     }
 
     fn request(&mut self, bytes: usize, align: usize, lane: &Lane) -> Result<Block> {
@@ -202,25 +235,31 @@ impl Model {
 
     fn counted<T>(&mut self, request: impl FnOnce() -> Result<T>) -> Result<T> {
         let waits = self.rig.sim.ledger().waits;
-        let outcome = request();
+        let outcome = self.rig.labelled(self.last_value, request);
         self.shadow.requests += 1;
         self.shadow.requests_that_waited += u64::from(self.rig.sim.ledger().waits > waits);
         self.shadow.ooms += u64::from(matches!(outcome, Err(Error::OutOfMemory(_))));
         outcome
     }
 
-    /// Writes a new block, and gives its address.
-    fn adopt(&mut self, block: Block, lane: Lane, origin: Origin, home: Home) -> u64 {
-        let address = block.address();
+    /// Counts a block that has just been allocated.
+    fn measure(&mut self, address: u64, requested: usize) -> Extent {
         let segment =
             self.rig.snapshot().segments.into_iter().rfind(|it| it.address <= address).unwrap();
-        let size = segment.blocks.iter().find(|it| it.address == address).unwrap().size;
+        let shown = segment.blocks.iter().find(|it| it.address == address).unwrap();
+        assert_eq!(shown.frames()[0].name, self.last_value.to_string());
         let is_unsplit = self.machine.max_split_mib.is_some_and(|mib| segment.size >= mib * MIB);
-        let rounded = self.machine.rounded(block.len());
+        let (size, rounded) = (shown.size, self.machine.rounded(requested));
         assert!(size == rounded || is_unsplit && size > rounded);
-        let extent = Extent { address, size, requested: block.len(), is_small: segment.is_small };
+        let extent = Extent { address, size, requested, is_small: segment.is_small };
         self.shadow.pending.retain(|(completed, _)| completed.address != address);
         self.shadow.note_allocation(extent);
+        extent
+    }
+
+    /// Writes a new block, and gives its address.
+    fn adopt(&mut self, block: Block, lane: Lane, origin: Origin, home: Home) -> u64 {
+        let extent @ Extent { address, .. } = self.measure(block.address(), block.len());
         self.last_value += 1;
         lane.queue.write(address, block.len(), self.last_value);
         self.live.push(Live { block, lane, value: self.last_value, origin, extent, home });
@@ -277,11 +316,16 @@ impl Model {
             pools += segments.map(|segment| segment.size).sum::<usize>();
         }
         let kept: usize = older.map(|bytes| bytes + beside_each).sum();
-        self.allocated() + self.live.len() * beside_each + kept + pools
+        self.allocated() + (self.live.len() + self.workspaces.len()) * beside_each + kept + pools
     }
 
     fn allocated(&self) -> usize {
-        self.awake().map(|live| live.extent.size).sum()
+        self.extents().map(|extent| extent.size).sum()
+    }
+
+    /// Of all that is allocated and awake.
+    fn extents(&self) -> impl Iterator<Item = Extent> {
+        self.awake().map(|live| live.extent).chain(self.workspaces.iter().map(|it| it.extent))
     }
 
     fn awake(&self) -> impl Iterator<Item = &Live> {
@@ -315,6 +359,7 @@ pub fn run(machine: Machine, steps: Vec<Step>, frees_at_the_end: bool) {
         model.graphs.clear();
         model.pools.clear();
         model.exports.clear();
+        (0..HANDLES).for_each(|handle| model.release_workspaces(handle));
         while !model.live.is_empty() {
             model.free(0);
         }

@@ -3,12 +3,13 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use cuvmm::{Backend, Contents, Error, Export, Pool, PoolBuilder, Rdma};
+use cuvmm::{Backend, Contents, Error, Export, Pool, PoolBuilder, Rdma, Registration};
 use proptest::sample::Index;
 
 use super::steps::{LANES, PoolStep, Terms};
 use super::{Model, Origin};
 use crate::rig::*;
+use crate::watcher::Watcher;
 
 /// What a pool's blocks share. The general pools have one that never changes.
 #[derive(Clone, Default)]
@@ -27,6 +28,7 @@ pub struct Named {
     pub terms: Terms,
     /// Its graphs must not run side by side.
     pub lane: Lane,
+    observer: Option<(Watcher, Registration)>,
 }
 
 pub struct Exported {
@@ -62,6 +64,22 @@ impl Model {
             (PoolStep::Trim, _, Some((pool, _))) => assert!(pool.trim().is_ok() || self.is_faulty),
             (PoolStep::Sleep(contents), _, Some((pool, home))) => self.sleep(pool, home, contents),
             (PoolStep::Wake, _, Some((pool, home))) => self.wake(pool, home),
+            (PoolStep::ReleaseHostMemory, _, Some((pool, home))) if self.may_drop(pool) => {
+                let pinned = pool.stats().host_bytes.current;
+                assert_eq!(pool.release_host_memory().ok(), (!home.is_asleep()).then_some(pinned));
+                assert!(home.is_asleep() || pool.stats().host_bytes.current == 0);
+            }
+            (PoolStep::Observe, Some(at), _) => {
+                let (Named { pool, observer, .. }, new) =
+                    (&mut self.pools[at], Watcher::new(&self.rig.sim));
+                match observer.take() {
+                    Some((watcher, registration)) => {
+                        drop(registration);
+                        assert_eq!(watcher.picture(), []);
+                    }
+                    None => *observer = Some((new.clone(), pool.observe(new))),
+                }
+            }
             (PoolStep::Export, ..) => self.export(which),
             (PoolStep::Import, ..) if !self.exports.is_empty() && !self.is_faulty => {
                 self.import(which)
@@ -97,7 +115,7 @@ impl Model {
 
     pub fn check_pools(&self) {
         let segments = self.rig.snapshot().segments;
-        for Named { pool, home, terms, .. } in &self.pools {
+        for Named { pool, home, terms, observer, .. } in &self.pools {
             let own = segments.iter().filter(|it| it.pool_name.as_deref() == Some(pool.name()));
             let live = self.live.iter().filter(|it| it.home.is(home) && !home.is_asleep());
             let (stats, held) = (pool.stats(), own.clone().map(|it| it.size).sum::<usize>());
@@ -113,6 +131,12 @@ impl Model {
                 own.clone().any(|it| (it.address..it.address + it.size as u64).contains(&at))
             };
             assert!(live.clone().all(|it| is_own(it.block.address())));
+            if let Some((watcher, registration)) = observer {
+                registration.check().unwrap();
+                let picture = watcher.picture();
+                let is_heard = |at: u64| picture.iter().any(|chunk| chunk.contains(&at));
+                assert!(segments.iter().all(|it| is_heard(it.address) == is_own(it.address)));
+            }
         }
     }
 
@@ -128,7 +152,7 @@ impl Model {
                 assert!(is_possible);
                 let home = Home(Rc::new(Facts { is_exportable, ..Facts::default() }));
                 let lane = self.lanes[self.last_value as usize % LANES].clone();
-                self.pools.push(Named { pool, home, terms, lane });
+                self.pools.push(Named { pool, home, terms, lane, observer: None });
             }
             Err(Error::Unsupported(_)) => assert!(!is_possible),
             Err(error) => assert!(self.is_faulty, "{error}"),
@@ -235,5 +259,10 @@ impl Model {
         self.shadow.imported_chunks += export.descriptors().len() as u64;
         lane.queue.check(import.address(), import.len(), *value);
         lane.queue.finish();
+        drop(import);
+        // Only a trim or a shortage fences another thread's per-thread stream.
+        if self.has_met_other_threads {
+            self.rig.trim_to(usize::MAX).unwrap();
+        }
     }
 }

@@ -153,7 +153,7 @@ impl Model {
         self.shadow.pending.retain(|(it, home)| {
             home.is_asleep() || still_pending.iter().any(|shown| shown.0 == it.address)
         });
-        let live = Vec::from_iter(self.awake().map(|it| it.extent));
+        let live = Vec::from_iter(self.extents());
         let [pending, maybe_asleep] = [false, true].map(|is_asleep| {
             let chosen =
                 self.shadow.pending.iter().filter(|(_, home)| home.is_asleep() == is_asleep);
@@ -165,7 +165,10 @@ impl Model {
         );
 
         let mut figures = Figures::default();
-        let least = self.live.iter().map(|it| it.extent.size).sum::<usize>() - self.allocated();
+        let workspaces = self.workspaces.iter().map(|it| it.extent.requested).sum();
+        figures.0.insert("workspace_bytes".into(), workspaces);
+        let least =
+            self.live.iter().filter(|it| it.home.is_asleep()).map(|it| it.extent.size).sum();
         let most = least + maybe_asleep.iter().map(|it| it.size).sum::<usize>();
         let sleeping = self.rig.stats().sleeping_bytes.current.clamp(least, most);
         figures.0.insert("sleeping_bytes".into(), sleeping);

@@ -9,6 +9,7 @@ use proptest::sample::{Index, select};
 use crate::rig::*;
 
 pub const LANES: usize = 3;
+pub const HANDLES: usize = 2;
 
 #[derive(Clone, Debug)]
 pub enum Step {
@@ -20,6 +21,30 @@ pub enum Step {
     Free(Index),
     /// Frees a block and asks for its size again, which must need no driver.
     Recycle(Index),
+    /// Allocates on the per-thread stream of this thread, or of one that then exits.
+    AllocatePerThread {
+        bytes: usize,
+        is_elsewhere: bool,
+    },
+    /// Allocates under a callback that frees `victim` if memory runs out.
+    AllocateOrEvict {
+        lane: usize,
+        bytes: usize,
+        victim: Index,
+    },
+    /// Writes all over the workspace of a cuBLAS handle.
+    Multiply {
+        handle: usize,
+        lane: usize,
+    },
+    ReleaseWorkspaces {
+        handle: usize,
+    },
+    /// Copies one new buffer into another on the next lane, and drops both.
+    CopyBuffer {
+        lane: usize,
+        bytes: usize,
+    },
     Advance {
         lane: usize,
         kernels: usize,
@@ -57,10 +82,16 @@ pub enum Step {
 pub enum PoolStep {
     Open(Terms),
     Close,
-    Allocate { lane: usize, bytes: usize },
+    Allocate {
+        lane: usize,
+        bytes: usize,
+    },
     Trim,
     Sleep(Contents),
     Wake,
+    ReleaseHostMemory,
+    /// Its observer leaves, or one joins.
+    Observe,
     Export,
     Import,
     EndExport,
@@ -75,8 +106,7 @@ pub struct Terms {
 }
 
 /// A capture on `lane`, or on the stream of the graph or the named pool whose memory it shares.
-/// The next lane is forked
-/// into it, and the one after that stays outside.
+/// The next lane is forked into it, and the one after that stays outside.
 #[derive(Clone, Debug)]
 pub struct Script {
     pub lane: usize,
@@ -152,6 +182,7 @@ impl Machine {
     pub fn rig(&self) -> Rig {
         let device = SimConfig::default()
             .devices(2)
+            .compute_major(8)
             .handle_types(true, true)
             .device_bytes(self.device_bytes)
             .granularity(self.granule, self.granule)
@@ -222,6 +253,7 @@ fn pool_steps() -> impl Strategy<Value = PoolStep> {
     prop_oneof![
         4 => terms.prop_map(PoolStep::Open),
         2 => select(vec![PoolStep::Close, PoolStep::Trim]),
+        2 => select(vec![PoolStep::ReleaseHostMemory, PoolStep::Observe]),
         16 => (0..LANES, sizes()).prop_map(|(lane, bytes)| PoolStep::Allocate { lane, bytes }),
         3 => select(&[Contents::Save, Contents::Save, Contents::Discard]).prop_map(PoolStep::Sleep),
         6 => Just(PoolStep::Wake),
@@ -245,7 +277,14 @@ pub fn steps() -> impl Strategy<Value = Step> {
     prop_oneof![
         30 => (0..LANES, sizes(), aligns)
             .prop_map(|(lane, bytes, align)| Step::Allocate { lane, bytes, align }),
-        25 => any::<Index>().prop_map(Step::Free),
+        3 => (sizes(), any::<bool>())
+            .prop_map(|(bytes, is_elsewhere)| Step::AllocatePerThread { bytes, is_elsewhere }),
+        3 => (0..LANES, sizes(), any::<Index>())
+            .prop_map(|(lane, bytes, victim)| Step::AllocateOrEvict { lane, bytes, victim }),
+        2 => (0..HANDLES, 0..LANES).prop_map(|(handle, lane)| Step::Multiply { handle, lane }),
+        1 => (0..HANDLES).prop_map(|handle| Step::ReleaseWorkspaces { handle }),
+        2 => (0..LANES, sizes()).prop_map(|(lane, bytes)| Step::CopyBuffer { lane, bytes }),
+        28 => any::<Index>().prop_map(Step::Free),
         3 => any::<Index>().prop_map(Step::Recycle),
         10 => (0..LANES, 0..12usize).prop_map(|(lane, kernels)| Step::Advance { lane, kernels }),
         2 => (0..LANES).prop_map(|lane| Step::Replace { lane }),
