@@ -248,6 +248,7 @@ pub(crate) mod code {
     pub const STUB_LIBRARY: u32 = 34;
     pub const NO_DEVICE: u32 = 100;
     pub const INVALID_CONTEXT: u32 = 201;
+    pub const OPERATING_SYSTEM: u32 = 304;
     pub const INVALID_HANDLE: u32 = 400;
     pub const NOT_FOUND: u32 = 500;
     pub const NOT_READY: u32 = 600;
@@ -268,7 +269,7 @@ fn meaning(code: u32) -> &'static str {
         4 => " (the driver is shutting down)",
         46 => " (the device is busy or unavailable)",
         code::INVALID_CONTEXT => " (invalid context)",
-        304 => " (a system call failed, perhaps for lack of file descriptors)",
+        code::OPERATING_SYSTEM => " (a system call failed, perhaps for lack of file descriptors)",
         code::INVALID_HANDLE => " (invalid handle)",
         code::NOT_FOUND => " (the driver lacks this function)",
         700 => " (an earlier kernel used an illegal address)",

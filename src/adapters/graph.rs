@@ -157,9 +157,12 @@ fn begin(stream: &Stream, pool: &Pool) -> Result<(Lease, CaptureId)> {
 
     let _no_wait = allocator.between_device_waits();
     let (graph, id) = allocator.lock().open_capture(origin, pool.number(), || {
+        // Buffers count on its having no real work, and another thread may have just queued some.
+        let late = Event::record(device, raw)?;
         device.begin_capture(raw)?;
         let broken = DriverError { call: "cuStreamBeginCapture", code: code::CAPTURE_INVALIDATED };
         let id = with_second_try(|| device.capture_id(raw)).and_then(|id| id.ok_or(broken));
+        let id = id.and_then(|id| late.map_or(Ok(()), |late| late.wait()).map(|()| id));
         id.inspect_err(|_| end(device, raw).into_iter().for_each(|it| device.destroy_graph(it)))
     })?;
     allocator.open_captures().fetch_add(1, Ordering::AcqRel);

@@ -34,8 +34,12 @@ impl Hosted {
     }
 
     /// Makes the stream's handle safe to destroy. Its blocks stay valid, and its queued work is
-    /// waited for like any other. Nothing may be done through `stream` afterwards.
-    pub fn forget(&self, stream: &Stream) -> Result<()> {
+    /// waited for like any other.
+    ///
+    /// # Safety
+    /// No more work may be queued on the stream, and nothing be done through `stream`.
+    #[allow(unsafe_code)]
+    pub unsafe fn forget(&self, stream: &Stream) -> Result<()> {
         let id = stream.id_in(self)?;
         if stream.key.is_default() { Ok(()) } else { self.lock().forget_stream(id) }
     }
@@ -69,8 +73,12 @@ impl Hosted {
         self.0.wait_for_device()
     }
 
-    /// [`Pool::sleep`], after the known streams of `others`. The host answers for its safety.
-    pub fn sleep<'a>(
+    /// [`Pool::sleep`], after the known streams of `others`.
+    ///
+    /// # Safety
+    /// As for [`Pool::sleep`], but that those streams may have work on the pool.
+    #[allow(unsafe_code)]
+    pub unsafe fn sleep<'a>(
         pool: &Pool,
         saves: bool,
         mut others: impl Iterator<Item = &'a Self>,

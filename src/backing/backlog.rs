@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::driver::{CopyStream, Device, Driver, Outcome, RawChunk, with_second_try};
+use crate::error::DriverError;
 use crate::stats::{SizeClass, Stats};
 use crate::units::Span;
 
@@ -61,8 +62,14 @@ impl Backlog {
     /// Stops at the first failure, because later calls rely on earlier ones.
     pub fn flush(&mut self, driver: &dyn Driver, stats: &mut Stats) -> Outcome {
         while let Some(undo) = self.0.front() {
-            undo.run(driver, stats)?;
-            self.0.pop_front();
+            let outcome = undo.run(driver, stats);
+            // A call that reports a kernel's fault may still have had its effect, so it gets no other.
+            if outcome.err().is_none_or(DriverError::is_fatal) {
+                let lost =
+                    self.0.pop_front().and_then(|it| it.memory()).filter(|_| outcome.is_err());
+                lost.into_iter().for_each(|(class, len)| stats.reserved_bytes.sub(class, len));
+            }
+            outcome?;
         }
         Ok(())
     }

@@ -41,6 +41,7 @@ use self::sharing::Sharing;
 pub(crate) use self::sleep::Batch;
 use self::stream_life::Account;
 use self::ties::Ties;
+pub(crate) use self::workspaces::Handle;
 use self::workspaces::Workspaces;
 use crate::backing::Backing;
 use crate::interval_map::IntervalId;
@@ -118,6 +119,7 @@ pub(crate) struct Pools {
     books: Books,
     /// Whether the last request found the usual means not enough.
     was_short: bool,
+    has_unfenced_work: bool,
     draws: Draws,
 }
 
@@ -137,6 +139,7 @@ impl Pools {
             settings: Settings::default(),
             books: Books::default(),
             was_short: false,
+            has_unfenced_work: false,
             draws: Draws::default(),
         };
         pools.set_settings(settings);

@@ -123,6 +123,11 @@ impl Pools {
         &mut self.accounts[stream.0 as usize]
     }
 
+    /// Some work uses the memory, and no fence will ever be behind it.
+    pub fn note_unfenced_work(&mut self) {
+        self.has_unfenced_work = true;
+    }
+
     /// Waits for every stream that may use the memory. Says whether all could be fenced.
     fn finish_all_work(&mut self) -> Outcome<bool> {
         let mut fences: Vec<_> = self.streams.loose_fences().collect();
@@ -133,7 +138,7 @@ impl Pools {
             fences.extend(self.final_fence(stream)?);
         }
         fences.iter().try_for_each(|fence| with_second_try(|| fence.wait()))?;
-        Ok(self.streams.ids().all(|stream| self.streams.is_sealed(stream)))
+        Ok(!self.has_unfenced_work && self.streams.ids().all(|it| self.streams.is_sealed(it)))
     }
 }
 

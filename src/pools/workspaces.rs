@@ -7,8 +7,15 @@ use crate::error::Result;
 use crate::interval_map::IntervalId;
 use crate::streams::StreamId;
 
-/// A `cublasHandle_t`, and a stream.
-type Key = (usize, StreamId);
+/// A `cublasHandle_t`. No caller can name a wrapped one, and so free a workspace that it has set.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Handle {
+    Raw(usize),
+    #[cfg(feature = "cublas")]
+    Wrapped(usize),
+}
+
+type Key = (Handle, StreamId);
 
 #[derive(Default)]
 pub(super) struct Workspaces {
@@ -16,7 +23,7 @@ pub(super) struct Workspaces {
 }
 
 impl Workspaces {
-    pub fn of(&self, is_chosen: impl Fn(usize, StreamId) -> bool) -> Vec<Key> {
+    pub fn of(&self, is_chosen: impl Fn(Handle, StreamId) -> bool) -> Vec<Key> {
         self.blocks.keys().copied().filter(|&(handle, stream)| is_chosen(handle, stream)).collect()
     }
 
@@ -28,7 +35,7 @@ impl Workspaces {
 impl Pools {
     /// The handle's workspace on the request's stream. It serves every later graph too, so even in
     /// a capture it comes from the general pools.
-    pub fn workspace(&mut self, handle: usize, request: Request) -> Result<Progress> {
+    pub fn workspace(&mut self, handle: Handle, request: Request) -> Result<Progress> {
         let stream = request.stream;
         if let Some(&grant) = self.workspaces.blocks.get(&(handle, stream)) {
             return Ok(Progress::Done(grant));
@@ -45,7 +52,7 @@ impl Pools {
     }
 
     /// Frees the workspaces of the chosen handles and streams, and says how many bytes that was.
-    pub fn release_workspaces(&mut self, is_chosen: impl Fn(usize, StreamId) -> bool) -> usize {
+    pub fn release_workspaces(&mut self, is_chosen: impl Fn(Handle, StreamId) -> bool) -> usize {
         let before = self.backing.stats.workspace_bytes.current;
         for key @ (_, stream) in self.workspaces.of(is_chosen) {
             // A free may close its stream, which frees that stream's other workspaces.

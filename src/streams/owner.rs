@@ -15,6 +15,8 @@ pub(crate) struct StreamOwner(Arc<Reference>);
 
 struct Reference(Shared);
 
+thread_local!(static LIFE: Arc<()> = Arc::new(()));
+
 /// By the address of what they refer to.
 fn references() -> MutexGuard<'static, BTreeMap<usize, Weak<Reference>>> {
     static ALL: Mutex<BTreeMap<usize, Weak<Reference>>> = Mutex::new(BTreeMap::new());
@@ -32,8 +34,11 @@ impl StreamOwner {
 
     /// Stands for this thread's default stream: the thread holds it until it exits.
     pub fn of_this_thread() -> Self {
-        thread_local!(static LIFE: Arc<()> = Arc::new(()));
         Self::new(LIFE.try_with(Arc::clone).unwrap_or_default())
+    }
+
+    pub fn is_thread_exiting() -> bool {
+        LIFE.try_with(|_| ()).is_err()
     }
 
     /// Whether nobody can queue more work through it.

@@ -301,7 +301,7 @@ fn what_a_buffer_cannot_do_beside_a_capture_is_refused_and_breaks_none() {
     // Nothing says what real work a stream had when someone else began to capture it.
     let read = || {
         let mut copy = reader.alloc_zeros::<u8>(1).unwrap();
-        reader.cuda_stream().memcpy_dtod(&outside, &mut copy).unwrap();
+        assert!(reader.cuda_stream().memcpy_dtod(&outside, &mut copy).is_err());
         let error = card.context.check_err().unwrap_err();
         assert_eq!(error.0, sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
     };

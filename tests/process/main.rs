@@ -7,3 +7,4 @@
 mod child;
 mod drivers;
 mod life;
+mod ordering;

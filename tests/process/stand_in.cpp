@@ -30,7 +30,7 @@ namespace {
 constexpr int DEVICES = 2;
 constexpr size_t DEVICE_BYTES = size_t{1} << 30;
 constexpr size_t GRANULE = size_t{2} << 20;
-enum { OK = 0, OUT_OF_MEMORY = 2, DEINITIALIZED = 4, STUB_LIBRARY = 34, INVALID_CONTEXT = 201, NOT_READY = 600, NOT_SUPPORTED = 801, UNKNOWN = 999 };
+enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, DEINITIALIZED = 4, STUB_LIBRARY = 34, INVALID_CONTEXT = 201, NOT_READY = 600, NOT_SUPPORTED = 801, UNKNOWN = 999 };
 
 // Says whether it has run.
 using Work = std::function<bool()>;
@@ -228,7 +228,7 @@ extern "C" int cuMemCreate(Chunk** chunk, size_t size, const Properties* propert
   return code != OK ? code : outcome;
 }
 CALL(cuMemExportToShareableHandle, (int* file, Chunk* chunk, int, uint64_t),
-     require(chunk->is_exportable, "the chunk is not exportable"), *file = fcntl(chunk->file, F_DUPFD_CLOEXEC, 0))
+     require(chunk->is_exportable, "the chunk is not exportable"), *file = dup(chunk->file))
 extern "C" int cuMemImportFromShareableHandle(Chunk** chunk, intptr_t file, int) {
   struct stat facts;
   if (fstat(file, &facts) != 0 || !S_ISREG(facts.st_mode) || facts.st_nlink > 0) {
@@ -262,9 +262,12 @@ CALL(cuStreamWaitValue32_v2, (Stream * stream, volatile uint32_t* flag, uint32_t
 CALL(cuMemsetD8Async, (char* to, unsigned char value, size_t size, Stream* stream),
      require_access(find(stream).device, to, size),
      enqueue(find(stream), [=] { return std::memset(to, value, size); }))
-CALL(cuMemcpyDtoDAsync_v2, (char* to, const char* from, size_t size, Stream* stream),
-     require_access(find(stream).device, from, size),
-     enqueue(find(stream), [=] { return std::memcpy(to, from, size); }))
+extern "C" int cuMemcpyDtoDAsync_v2(char* to, const char* from, size_t size, Stream* stream) {
+  return to == nullptr || from == nullptr ? INVALID_VALUE : call([&] {
+    require_access(find(stream).device, from, size);
+    enqueue(find(stream), [=] { return std::memcpy(to, from, size); });
+  });
+}
 CALL(cuMemcpyDtoHAsync_v2, (char* to, const char* from, size_t size, Stream* stream),
      require_access(find(stream).device, from, size),
      enqueue(find(stream), [=] { return std::memcpy(to, from, size); }))
@@ -282,7 +285,7 @@ CALL(cuEventRecord, (Event * event, Stream* stream),
      enqueue(find(stream), [has_passed = *event] { return *has_passed = true; }))
 extern "C" int cuEventQuery(Event* event) {
   bool has_passed = false;
-  int code = call([&] { has_passed = **event; });
+  int code = call([&] { has_passed = !*event || **event; });
   return code != OK || has_passed ? code : NOT_READY;
 }
 extern "C" int cuEventSynchronize(Event* event) {

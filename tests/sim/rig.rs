@@ -209,3 +209,9 @@ pub fn sleep(pool: &Pool, contents: Contents) -> Result<()> {
     // SAFETY: the simulated driver touches no memory.
     unsafe { pool.sleep(contents) }
 }
+
+#[allow(unsafe_code)]
+pub fn forget(host: &cuvmm::host::Hosted, lane: &Lane) -> Result<()> {
+    // SAFETY: the simulated driver touches no memory.
+    unsafe { host.forget(&lane.stream) }
+}

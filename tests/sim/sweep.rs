@@ -105,7 +105,7 @@ fn a_hosts_graphs(stage @ Stage { a, b, host, rig }: &Stage) -> Leftovers {
     let queue = rig.sim.stream(0).unwrap();
     let passing = Lane { stream: rig.stream(&queue).ok()?, queue };
     stage.give(stage.take(8, &passing));
-    let _ = host.forget(&passing.stream);
+    let _ = forget(host, &passing);
     None
 }
 

@@ -62,7 +62,9 @@ impl<'a> Worker<'a> {
                 let (card, allocator) = (self.card, self.allocator);
                 let cycle = || {
                     let lane = card.lane_on(allocator, card.context.per_thread_stream());
-                    unless_refused(lane.fill(scaled(bytes))).map(|it| lane.check_and_free(it));
+                    unless_refused(lane.fill(scaled(bytes)))
+                        .into_iter()
+                        .for_each(|it| lane.check_and_free(it));
                 };
                 if is_elsewhere { thread::scope(|scope| drop(scope.spawn(cycle))) } else { cycle() }
             }

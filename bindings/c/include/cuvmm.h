@@ -240,9 +240,9 @@ enum cuvmm_status cuvmm_end_observation(uint64_t registration);
 // Gives a pool's physical memory back to the driver, and keeps its addresses. `contents` is
 // CUVMM_SAVE or CUVMM_DISCARD. A second call changes nothing.
 //
-// It first waits for the whole device, and for the streams of other devices that cuvmm has been
-// given, so it fails during a capture. From the call until the pool has woken, no work may be
-// queued on its memory. Its blocks can be freed meanwhile.
+// It first waits for the device's primary context, and for the streams of other devices that cuvmm
+// has been given, so it fails during a capture. From the call until the pool has woken, no other
+// work may use its memory. Its blocks can be freed meanwhile.
 //
 // A failure loses no saved contents. It may leave the pool asleep with some memory still held.
 enum cuvmm_status cuvmm_pool_sleep(uint64_t pool, int contents);

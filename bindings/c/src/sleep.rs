@@ -18,9 +18,9 @@ pub const CUVMM_DISCARD: c_int = 2;
 /// Gives a pool's physical memory back to the driver, and keeps its addresses. `contents` is
 /// CUVMM_SAVE or CUVMM_DISCARD. A second call changes nothing.
 ///
-/// It first waits for the whole device, and for the streams of other devices that cuvmm has been
-/// given, so it fails during a capture. From the call until the pool has woken, no work may be
-/// queued on its memory. Its blocks can be freed meanwhile.
+/// It first waits for the device's primary context, and for the streams of other devices that cuvmm
+/// has been given, so it fails during a capture. From the call until the pool has woken, no other
+/// work may use its memory. Its blocks can be freed meanwhile.
 ///
 /// A failure loses no saved contents. It may leave the pool asleep with some memory still held.
 #[unsafe(no_mangle)]
@@ -32,7 +32,8 @@ pub extern "C" fn cuvmm_pool_sleep(pool: u64, contents: c_int) -> Status {
         }
         let known = find(pool)?;
         let others = devices::all_open().filter(|&other| !ptr::eq(other, known.allocator));
-        Ok(Hosted::sleep(&known.pool, contents == CUVMM_SAVE, others)?)
+        // SAFETY: the caller queues no work on the pool until it has woken.
+        Ok(unsafe { Hosted::sleep(&known.pool, contents == CUVMM_SAVE, others) }?)
     })
 }
 

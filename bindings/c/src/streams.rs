@@ -77,7 +77,8 @@ pub extern "C" fn cuvmm_forget_stream(stream: *mut c_void) -> Status {
         }
         for allocator in devices::all_open() {
             if let Entry::Occupied(known) = STREAMS.entry((allocator.device(), stream.addr())) {
-                allocator.forget(known.get())?;
+                // SAFETY: the caller is about to destroy it, and its entry goes.
+                unsafe { allocator.forget(known.get()) }?;
                 known.remove();
             }
         }

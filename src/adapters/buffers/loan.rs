@@ -4,19 +4,19 @@
 
 use std::mem::ManuallyDrop;
 
-use cudarc::driver::{CudaSlice, CudaViewMut, DevicePtrMut};
+use cudarc::driver::{CudaSlice, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop};
 
 use super::order::Access;
+use super::storage::Storage;
 use super::{Buffer, View, ViewMut};
 use crate::adapters::cudarc::failure;
 use crate::error::{Error, Result};
 
 /// A slice over memory that it doesn't own, which is leaked rather than freed, on a panic too.
-struct Loan<T>(ManuallyDrop<CudaSlice<T>>);
+struct Loan<'a, T>(ManuallyDrop<CudaSlice<T>>, &'a Storage);
 
-impl<T> Loan<T> {
-    /// It must end before the borrow behind `view` does.
-    fn of(view: View<'_, T>, access: Access) -> Result<Self> {
+impl<'a, T> Loan<'a, T> {
+    fn of(view: View<'a, T>, access: Access) -> Result<Self> {
         view.storage.require_awake()?;
         let stream = &view.storage.home.cuda;
         // The slice's events go on the buffer's stream, and none may cross the edge of a capture.
@@ -31,16 +31,25 @@ impl<T> Loan<T> {
         stream.context().check_err().map_err(failure("cuStreamWaitEvent"))?;
         // SAFETY: the range is allocated while `view` is borrowed, and the slice is never dropped.
         let slice = unsafe { stream.upgrade_device_ptr(view.address, view.len) };
-        let mut loan = Self(ManuallyDrop::new(slice));
+        let mut loan = Self(ManuallyDrop::new(slice), view.storage);
         // To cudarc this is a write, so it makes other streams wait for what is queued so far.
         drop(loan.0.device_ptr_mut(stream));
         Ok(loan)
     }
 }
 
-impl<T> Drop for Loan<T> {
-    /// Leaking makes the buffer's stream wait for the uses that cudarc has tracked.
+impl<T> Drop for Loan<'_, T> {
+    /// The buffer's stream waits for the uses that cudarc has tracked. `leak` would skip that after
+    /// an error, or if the slice's own `CudaContext` has no other stream.
     fn drop(&mut self) {
+        let (storage, home) = (self.1, &self.1.home.cuda);
+        let follow = |(_, mut guard): (u64, SyncOnDrop<'_>)| {
+            if let SyncOnDrop::Record(target) = &mut guard {
+                target.take().into_iter().for_each(|(event, _)| storage.follow(event));
+            }
+        };
+        follow(self.0.device_ptr(home));
+        follow(self.0.device_ptr_mut(home));
         // SAFETY: this is the field's last use.
         unsafe { ManuallyDrop::take(&mut self.0) }.leak();
     }

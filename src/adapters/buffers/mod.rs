@@ -76,14 +76,15 @@ impl StreamAllocator {
     /// no value of, such as `bool`, is refused.
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<Buffer<T>> {
         let has_invalid_bytes = size_of::<Option<T>>() == size_of::<T>();
-        if has_invalid_bytes && self.is_capturing()? {
-            return Err(Error::Capture("the type would be invalid until a launch: use an integer"));
-        }
-        let mut buffer = self.unwritten(len)?;
-        if buffer.address() != 0 {
-            self.0.cuda.memset_zeros(&mut buffer).map_err(failure("cuMemsetD8Async"))?;
-        }
-        Ok(buffer)
+        let zeros = || {
+            let mut buffer = self.unwritten(len)?;
+            if buffer.address() != 0 {
+                self.0.cuda.memset_zeros(&mut buffer).map_err(failure("cuMemsetD8Async"))?;
+            }
+            Ok(buffer)
+        };
+        let why = "the type would be invalid until a launch: use an integer";
+        if has_invalid_bytes { self.outside_capture(why, zeros) } else { zeros() }
     }
 
     /// A buffer with a copy of `host`. In a capture this is refused: each launch would read `host`.
@@ -91,14 +92,13 @@ impl StreamAllocator {
         &self,
         host: &(impl HostSlice<T> + ?Sized),
     ) -> Result<Buffer<T>> {
-        if self.is_capturing()? {
-            return Err(Error::Capture("each launch would read the host's slice: copy it before"));
-        }
-        let mut buffer = self.unwritten(host.len())?;
-        if buffer.address() != 0 {
-            self.0.cuda.memcpy_htod(host, &mut buffer).map_err(failure("cuMemcpyHtoDAsync"))?;
-        }
-        Ok(buffer)
+        self.outside_capture("each launch would read the host's slice: copy it before", || {
+            let mut buffer = self.unwritten(host.len())?;
+            if buffer.address() != 0 {
+                self.0.cuda.memcpy_htod(host, &mut buffer).map_err(failure("cuMemcpyHtoDAsync"))?;
+            }
+            Ok(buffer)
+        })
     }
 
     /// [`Allocator::capture`] on this stream, or [`Pool::capture`] if this is a pool's.
@@ -144,8 +144,14 @@ impl StreamAllocator {
         &self.0.cuda
     }
 
-    fn is_capturing(&self) -> Result<bool> {
-        Ok(self.allocator().open_device().is_capturing(self.0.stream.key.raw)?)
+    /// It asks again afterwards, since another thread may begin a capture at any moment.
+    fn outside_capture<T>(&self, why: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let check = || match self.allocator().open_device().is_capturing(self.0.stream.key.raw)? {
+            true => Err(Error::Capture(why)),
+            false => Ok(()),
+        };
+        let value = check().and_then(|()| work())?;
+        check().map(|()| value)
     }
 
     fn unwritten<T>(&self, len: usize) -> Result<Buffer<T>> {

@@ -14,9 +14,9 @@ use crate::adapters::cudarc::failure;
 use crate::allocator::{Allocator, Export, Pool, Stream};
 use crate::block::Block;
 use crate::driver::cuda::is_forked;
-use crate::driver::{Device, Event, Outcome, RawEvent};
+use crate::driver::{Device, Event, Outcome, RawEvent, RawStream};
 use crate::error::{DriverError, Result, code};
-use crate::streams::StreamKey;
+use crate::streams::{StreamKey, StreamOwner};
 
 /// More threads' default streams than this are remembered as one: threads come and go.
 const MOST_THREADS: usize = 64;
@@ -75,34 +75,38 @@ impl Storage {
         self.allocator().check_sleepers(|pools| pools.require_block_awake(self.block.id()))
     }
 
-    /// What cudarc gets for a use of `address` on `stream`. For a sleeping buffer that is null,
-    /// which the driver refuses at once, and an error for the context's next call.
+    /// What cudarc gets for a use of `address` on `stream`. If the buffer is asleep or the use can't
+    /// be ordered, that is null, which the driver refuses at once, and an error for the context's
+    /// next call.
     pub fn hand_over<'a>(
         &'a self,
         address: u64,
         stream: &'a CudaStream,
         access: Access,
     ) -> (u64, SyncOnDrop<'a>) {
-        if self.reports_sleep(stream) {
-            (0, NOTHING_AFTER)
-        } else {
-            (address, self.use_on(stream, access))
-        }
+        let after = if self.reports_sleep(stream) { None } else { self.use_on(stream, access) };
+        after.map_or((0, NOTHING_AFTER), |after| (address, after))
     }
 
-    /// Prepares for a use on `stream`. The result is to be dropped once that has been queued.
-    fn use_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
-        self.try_use_on(stream, access).unwrap_or_else(|error| {
-            // The use goes ahead whatever we say, so the host waits in place of what has failed.
+    /// Prepares for a use on `stream`. The result is to be dropped once that has been queued, and
+    /// with `None` it must not be.
+    fn use_on<'a>(&'a self, stream: &'a CudaStream, access: Access) -> Option<SyncOnDrop<'a>> {
+        self.try_use_on(stream, access).map(Some).unwrap_or_else(|error| {
             let is_cut_off = error.code == code::CAPTURE_ISOLATION;
             if !is_cut_off && self.wait_on_host(&self.order(), access).is_ok() {
-                return self.wait_afterwards(stream);
+                return Some(self.wait_afterwards(stream));
             }
-            // With an error pending, cudarc neither records nor waits.
-            self.is_forfeit.store(true, Ordering::Relaxed);
             report(error, stream);
-            NOTHING_AFTER
+            None
         })
+    }
+
+    /// Makes the buffer's stream wait for an event of cudarc's.
+    pub fn follow(&self, event: &CudaEvent) {
+        let (home, event) = (self.home.stream.key.raw, RawEvent(event.cu_event() as usize));
+        if self.device().call(|driver| driver.make_stream_wait(home, event)).is_err() {
+            self.forfeit();
+        }
     }
 
     pub fn note_split(&self) {
@@ -160,7 +164,10 @@ impl Storage {
 
         let is_lasting = is_home || is_ours && key.is_default();
         if is_lasting && !is_home {
-            let user = self.allocator().open_default_stream(key.raw);
+            // An exiting thread's stream would be closed before the use is queued. The legacy
+            // stream waits for it.
+            let raw = if StreamOwner::is_thread_exiting() { RawStream::LEGACY } else { key.raw };
+            let user = self.allocator().open_default_stream(raw);
             self.allocator().lock().record_stream(self.block.id(), user.id);
         }
         if !stream.context().is_event_tracking() {
@@ -252,10 +259,18 @@ impl Storage {
     /// For a use that nothing else can fence. The wait would break this thread's capture.
     fn wait_afterwards<'a>(&self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
         if self.may_be_captured() && self.allocator().lock().is_thread_capturing() {
-            self.is_forfeit.store(true, Ordering::Relaxed);
+            self.forfeit();
             return NOTHING_AFTER;
         }
         SyncOnDrop::sync_stream(stream)
+    }
+
+    fn forfeit(&self) {
+        self.is_forfeit.store(true, Ordering::Relaxed);
+        self.allocator()
+            .lock_to_release()
+            .into_iter()
+            .for_each(|mut pools| pools.note_unfenced_work());
     }
 
     fn record_if_known(&self, key: StreamKey) -> bool {

@@ -11,6 +11,7 @@ use super::Workspace;
 use crate::adapters::StreamAllocator;
 use crate::adapters::cudarc::failure;
 use crate::error::{Error, Result};
+use crate::pools::Handle;
 
 /// A `CudaBlas` whose workspaces come from the allocator (feature `cublas`). It derefs to that.
 ///
@@ -48,7 +49,7 @@ impl Blas {
     pub fn set_stream(&mut self, memory: &StreamAllocator) -> Result<()> {
         let handle = *self.blas.handle();
         let Workspace { address, bytes } =
-            self.memory.allocator().cublas_workspace(handle, memory.stream())?;
+            self.memory.allocator().workspace(self.key(), memory.stream())?;
         let stream = memory.cuda_stream();
         stream.context().bind_to_thread().map_err(failure("cuCtxSetCurrent"))?;
         self.memory = memory.clone();
@@ -68,7 +69,11 @@ impl Blas {
         let (handle, stream) = (*self.blas.handle(), self.memory.cuda_stream().cu_stream());
         // SAFETY: both are live, and the stream is the one that the handle has.
         unsafe { result::set_stream(handle, stream as _) }.map_err(refusal("cublasSetStream"))?;
-        Ok(self.memory.allocator().release_cublas_workspaces(handle))
+        Ok(self.memory.allocator().release_workspaces(self.key()))
+    }
+
+    fn key(&self) -> Handle {
+        Handle::Wrapped(self.blas.handle().addr())
     }
 }
 
@@ -82,9 +87,7 @@ impl Deref for Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        if let Some(mut pools) = self.memory.allocator().lock_to_release() {
-            pools.release_workspaces(|owner, _| owner == self.blas.handle().addr());
-        }
+        self.memory.allocator().release_workspaces(self.key());
     }
 }
 

@@ -10,6 +10,7 @@ use std::env;
 pub use self::handle::Blas;
 use crate::allocator::{Allocator, Stream};
 use crate::error::{Result, warn};
+use crate::pools::Handle;
 use crate::units::{BLOCK_ALIGN, Readable};
 
 /// The arguments for `cublasSetWorkspace`, from [`Allocator::cublas_workspace`].
@@ -35,6 +36,18 @@ impl Allocator {
     ///
     /// A thread that joins another's capture with its per-thread stream must call this again there.
     pub fn cublas_workspace<H>(&self, handle: *mut H, stream: &Stream) -> Result<Workspace> {
+        self.workspace(Handle::Raw(handle.addr()), stream)
+    }
+
+    /// Frees the workspaces that [`cublas_workspace`](Self::cublas_workspace) gave for a handle,
+    /// after the work that is queued, and says how many bytes that was.
+    ///
+    /// The handle must get another workspace or another stream before it is used again.
+    pub fn release_cublas_workspaces<H>(&self, handle: *mut H) -> usize {
+        self.release_workspaces(Handle::Raw(handle.addr()))
+    }
+
+    fn workspace(&self, handle: Handle, stream: &Stream) -> Result<Workspace> {
         let bytes = self.workspace_size()?;
         let Some(request) = self.request(bytes, BLOCK_ALIGN, stream)? else {
             return Ok(Workspace::default());
@@ -42,16 +55,12 @@ impl Allocator {
         if let Some(capture) = self.open_device().capture_id(stream.key.raw)? {
             self.lock().join_capture(request.stream, capture)?;
         }
-        let grant = self.persist(|pools| pools.workspace(handle.addr(), request))?;
+        let grant = self.persist(|pools| pools.workspace(handle, request))?;
         Ok(Workspace { address: grant.address.0, bytes })
     }
 
-    /// Frees a handle's workspaces, after the work that is queued, and says how many bytes that
-    /// was.
-    ///
-    /// The handle must get another workspace or another stream before it is used again.
-    pub fn release_cublas_workspaces<H>(&self, handle: *mut H) -> usize {
-        self.lock().release_workspaces(|owner, _| owner == handle.addr())
+    fn release_workspaces(&self, handle: Handle) -> usize {
+        self.lock_to_release().map_or(0, |mut pools| pools.release_workspaces(|it, _| it == handle))
     }
 
     fn workspace_size(&self) -> Result<usize> {

@@ -55,12 +55,14 @@ pub(super) fn export(symbols: &Symbols, RawChunk(chunk): RawChunk) -> Outcome<De
     let place = (&raw mut number).cast();
     // SAFETY: the handle is live; writes an `int` to a local.
     unsafe { symbols.cuMemExportToShareableHandle(place, chunk, POSIX_DESCRIPTOR, 0) }?;
+    let failure = |code| DriverError { call: "cuMemExportToShareableHandle", code };
     if number < 0 {
-        let call = "cuMemExportToShareableHandle";
-        return Err(DriverError { call, code: code::INVALID_HANDLE });
+        return Err(failure(code::INVALID_HANDLE));
     }
     // SAFETY: the driver has opened it for us to close.
-    Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(number) })
+    let opened: Descriptor = unsafe { std::os::fd::FromRawFd::from_raw_fd(number) };
+    // The copy is closed on `exec`, which the driver doesn't promise of its own.
+    opened.try_clone().map_err(|_| failure(code::OPERATING_SYSTEM))
 }
 
 #[cfg(not(windows))]

@@ -156,7 +156,7 @@ fn calls_out_of_order_are_refused() {
     assert!(why(pool.begin(&rig.default_stream())).contains("legacy"));
     pool.begin(&lane.stream).unwrap();
     assert!(why(pool.begin(&other.stream)).contains("pool is already in one"));
-    assert!(why(rig.host.forget(&lane.stream)).contains("can't be forgotten"));
+    assert!(why(forget(&rig.host, &lane)).contains("can't be forgotten"));
     assert!(why(second.begin(&lane.stream)).contains("stream is already in one"));
 
     other.queue.begin_capture();

@@ -3,9 +3,9 @@
 //! Such a program orders a block's stream after the block's other users only just before it writes
 //! to something newly allocated there. The simulated driver reports any race or early unmap.
 
-use cuvmm::host::{Captures, Hosted};
+use cuvmm::host::Captures;
 use cuvmm::sim::{SimConfig, SimStream};
-use cuvmm::{Allocator, Backend, Block, Error, Pool};
+use cuvmm::{Allocator, Backend, Block, Contents, Error, Pool};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
@@ -147,7 +147,7 @@ impl Program {
             }
             Step::Advance { lane, kernels } => self.lanes[lane].queue.advance(kernels),
             Step::Forget { lane } => {
-                rig.host.forget(&self.lanes[lane].stream).unwrap();
+                forget(&rig.host, &self.lanes[lane]).unwrap();
                 self.lanes[lane] = rig.lane();
                 self.serials[lane] += 1;
                 self.debts[lane].clear();
@@ -155,7 +155,7 @@ impl Program {
             Step::Trim => drop(rig.trim().unwrap()),
             Step::Nap => {
                 let is_possible = rig.backend() == Backend::Vmm && self.captured.is_none();
-                assert_eq!(Hosted::sleep(&self.pool, true, [].into_iter()).is_ok(), is_possible);
+                assert_eq!(sleep(&self.pool, Contents::Save).is_ok(), is_possible);
                 self.pool.wake().unwrap();
             }
             Step::Capture { lane, bytes, inside } => self.capture(lane, bytes, inside),

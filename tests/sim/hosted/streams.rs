@@ -73,7 +73,7 @@ fn a_forgotten_stream_keeps_its_blocks_and_its_queued_work_counts() {
         let [leaver, other] = [0; 2].map(|_| rig.lane());
         let (own, borrowed) = (rig.take(GIB, &leaver), rig.lent(GIB, &other, &leaver));
         let addresses = [own.address(), borrowed.address()];
-        rig.host.forget(&leaver.stream).unwrap();
+        forget(&rig.host, &leaver).unwrap();
         drop(leaver);
         assert_eq!(rig.sim.ledger().streams, 1);
 
@@ -95,7 +95,7 @@ fn a_new_stream_is_not_taken_for_the_forgotten_one_that_was_busy() {
     let block = rig.lent(GIB, &home, &leaver);
     let address = block.address();
     [block, recorded].into_iter().for_each(|block| rig.free(block).unwrap());
-    rig.host.forget(&leaver.stream).unwrap();
+    forget(&rig.host, &leaver).unwrap();
     drop(leaver);
     assert_ne!(rig.cycle(GIB, &rig.lane()), address);
 }
@@ -106,7 +106,7 @@ fn streams_that_are_forgotten_leave_nothing_behind() {
     for _ in 0..200 {
         let lane = rig.lane();
         let block = rig.take(64 * MIB, &lane);
-        rig.host.forget(&lane.stream).unwrap();
+        forget(&rig.host, &lane).unwrap();
         drop(lane);
         rig.free(block).unwrap();
         rig.sim.finish_all();
@@ -120,10 +120,10 @@ fn a_stream_that_cant_be_fenced_is_not_forgotten() {
     let rig = HostRig::on(Backend::Vmm);
     let lane = rig.lane();
     lane.queue.begin_capture();
-    assert!(matches!(rig.host.forget(&lane.stream), Err(Error::Capture(_))));
+    assert!(matches!(forget(&rig.host, &lane), Err(Error::Capture(_))));
     assert!(lane.queue.end_capture());
     rig.sim.inject(Fault::new(Calls::EVENT, UNKNOWN));
-    assert!(matches!(rig.host.forget(&lane.stream), Err(Error::Driver(_))));
+    assert!(matches!(forget(&rig.host, &lane), Err(Error::Driver(_))));
     rig.sim.clear_faults();
     rig.cycle(MIB, &lane);
 }
