@@ -1,37 +1,41 @@
 //! The host's time for an operation as the number of live blocks grows, on the simulated driver.
 //!
-//! `cargo bench --features sim --bench growth`
+//! `cargo bench --features sim --bench growth [-- PART_OF_A_NAME]`
 
+use std::env;
+use std::ops::Range;
 use std::time::Instant;
 
-use cuvmm::sim::{SimDriver, SimStream};
+use cuvmm::sim::{SimConfig, SimDriver, SimStream};
 use cuvmm::{Allocator, Backend, Block, Result, Slack, Stream};
 
 const MIB: usize = 1 << 20;
 const COUNTS: [usize; 3] = [10_000, 100_000, 1_000_000];
 
-/// Small live blocks, with a free one between each two.
+/// Live blocks, with a free one between each two.
 struct Heap {
     allocator: Allocator,
     queues: [SimStream; 2],
     streams: [Stream; 2],
     live: Vec<Block>,
+    sizes: Range<usize>,
     random: fastrand::Rng,
 }
 
 impl Heap {
-    fn new(backend: Backend, count: usize) -> Result<Self> {
-        let (sim, settings) = (SimDriver::default(), Allocator::builder().backend(backend));
+    fn new(backend: Backend, count: usize, sizes: Range<usize>) -> Result<Self> {
+        let device = SimConfig::default().device_bytes(8 << 40);
+        let (sim, settings) = (SimDriver::new(device), Allocator::builder().backend(backend));
         let is_vmm = backend == Backend::Vmm;
         let settings = if is_vmm { settings.slack(Slack::Fraction(0.0)) } else { settings };
         let allocator = settings.simulated(&sim).build()?;
         let queues = [sim.stream(0)?, sim.stream(0)?];
         let streams = [allocator.stream(&queues[0])?, allocator.stream(&queues[1])?];
         let (live, random) = (Vec::new(), fastrand::Rng::with_seed(1));
-        let mut heap = Self { allocator, queues, streams, live, random };
+        let mut heap = Self { allocator, queues, streams, live, sizes, random };
         let mut gaps = Vec::new();
         for _ in 0..count {
-            let [block, gap] = [heap.small(0)?, heap.small(0)?];
+            let [block, gap] = [heap.block(0)?, heap.block(0)?];
             heap.live.push(block);
             gaps.push(gap);
         }
@@ -41,8 +45,8 @@ impl Heap {
         Ok(heap)
     }
 
-    fn small(&mut self, stream: usize) -> Result<Block> {
-        self.allocator.allocate(self.random.usize(1..8192), &self.streams[stream])
+    fn block(&mut self, stream: usize) -> Result<Block> {
+        self.allocator.allocate(self.random.usize(self.sizes.clone()), &self.streams[stream])
     }
 
     fn keep_busy(&self, stream: usize) {
@@ -50,7 +54,7 @@ impl Heap {
     }
 
     fn replace(&mut self) -> Result<()> {
-        let (at, new) = (self.random.usize(2..self.live.len()), self.small(0)?);
+        let (at, new) = (self.random.usize(2..self.live.len()), self.block(0)?);
         self.allocator.free(std::mem::replace(&mut self.live[at], new))
     }
 
@@ -73,7 +77,7 @@ impl Heap {
     }
 
     fn share(&mut self) -> Result<()> {
-        let block = self.small(0)?;
+        let block = self.block(0)?;
         self.allocator.record_stream(&block, &self.streams[1])?;
         self.queues[0].finish();
         self.allocator.free(block)
@@ -93,6 +97,7 @@ impl Heap {
 type Work = fn(&mut Heap) -> Result<()>;
 
 /// The median of several batches, without the time in the driver's calls for memory.
+#[inline(never)]
 fn nanoseconds(heap: &mut Heap, batch: u32, work: Work) -> Result<u128> {
     let mut times = Vec::new();
     for _ in 0..9 {
@@ -106,20 +111,24 @@ fn nanoseconds(heap: &mut Heap, batch: u32, work: Work) -> Result<u128> {
 }
 
 fn main() -> Result<()> {
-    let works: [(&str, u32, Work); 6] = [
-        ("an allocation and a free", 20_000, Heap::replace),
-        ("the same with a recorded stream", 2_000, Heap::share),
-        ("a request that gathers two gaps", 20, Heap::gather),
-        ("a block that passes between streams", 20, Heap::hand_over),
-        ("growth and a trim", 20, Heap::trim),
-        ("a capture", 20, Heap::capture),
+    let (small, large) = (1..8192, 2 * MIB..3 * MIB);
+    let works: [(&str, &Range<usize>, u32, Work); 7] = [
+        ("an allocation and a free", &small, 20_000, Heap::replace),
+        ("the same with a recorded stream", &small, 2_000, Heap::share),
+        ("a request that gathers two gaps", &small, 20, Heap::gather),
+        ("the same among gaps of over a granule", &large, 20, Heap::gather),
+        ("a block that passes between streams", &small, 20, Heap::hand_over),
+        ("growth and a trim", &small, 20, Heap::trim),
+        ("a capture", &small, 20, Heap::capture),
     ];
+    let wanted = env::args().skip(1).find(|it| !it.starts_with('-')).unwrap_or_default();
     println!("| backend | ns for | 10,000 | 100,000 | 1,000,000 |\n|---|---|--:|--:|--:|");
     for backend in [Backend::Vmm, Backend::Fallback] {
-        for (name, batch, work) in works {
+        for &(name, sizes, batch, work) in works.iter().filter(|it| it.0.contains(&wanted)) {
             print!("| {backend} | {name} |");
             for count in COUNTS {
-                print!(" {} |", nanoseconds(&mut Heap::new(backend, count)?, batch, work)?);
+                let mut heap = Heap::new(backend, count, sizes.clone())?;
+                print!(" {} |", nanoseconds(&mut heap, batch, work)?);
             }
             println!();
         }

@@ -8,9 +8,10 @@ use crate::interval_map::IntervalId;
 use crate::streams::StreamId;
 use crate::units::Span;
 
-/// Whole chunks are sought around this many of the largest cached blocks under a granule. A bound
-/// keeps the search from growing with the heap, and a shortage finds the rest once they are idle.
-const MOST_PIECES: usize = 256;
+/// Whole chunks are sought around the largest free blocks of each index: this many, and one more for
+/// each granule that is missing. A bound keeps the search from growing with the heap, and a shortage
+/// releases the rest once they are idle.
+const MOST_LEADS: usize = 256;
 
 /// A chunk with no live block in it, and no work on it but the requesting stream's.
 #[derive(Clone, Copy)]
@@ -63,7 +64,8 @@ impl Pools {
         stream_is_idle: bool,
         granule: usize,
     ) -> Vec<Donor> {
-        let mut stretches = self.free_stretches(stream, granule);
+        let mut stretches =
+            self.free_stretches(stream, granule, MOST_LEADS + site.missing / granule);
         stretches.sort_by_key(Stretch::rank);
         let (mut donors, flags) = (Vec::new(), self.private.flags(taker));
         for Stretch { near, span, is_open } in stretches {
@@ -92,21 +94,23 @@ impl Pools {
     }
 
     /// The stretches that may hold a whole chunk, lowest first.
-    fn free_stretches(&self, stream: Option<StreamId>, granule: usize) -> Vec<Stretch> {
+    fn free_stretches(
+        &self,
+        stream: Option<StreamId>,
+        granule: usize,
+        most: usize,
+    ) -> Vec<Stretch> {
         let mut leads = Vec::new();
         for pool in self.private.giving() {
             let idle = self.blocks.idle(pool);
             if let Some(stream) = stream {
-                let cached = self.blocks.cached(pool, stream);
-                leads.extend(cached.at_least(granule));
                 // Blocks that differ in their fences don't merge, so a chunk may be in many
                 // pieces. One of those is then a cached one.
-                if !idle.is_empty() || self.streams.is_awaited(stream) {
-                    let pieces = cached.at_least(0).rev().skip_while(|it| it.len >= granule);
-                    leads.extend(pieces.take(MOST_PIECES));
-                }
+                let may_be_in_pieces = !idle.is_empty() || self.streams.is_awaited(stream);
+                let least = if may_be_in_pieces { 0 } else { granule };
+                leads.extend(self.blocks.cached(pool, stream).at_least(least).rev().take(most));
             }
-            leads.extend(idle.at_least(granule));
+            leads.extend(idle.at_least(granule).rev().take(most));
         }
         leads.sort_unstable_by_key(|lead| lead.start);
 

@@ -178,3 +178,29 @@ fn no_failing_call_in_an_export_or_an_import_leaks() {
         }
     }
 }
+
+#[test]
+fn an_allocator_that_has_only_an_import_waits_for_its_work_at_the_end() {
+    let rig = Rig::on(Backend::Vmm);
+    let (lane, pool) = (rig.lane(), exportable(&rig));
+    let block = written(&rig, &pool, &lane);
+    let (export, queue) = (rig.export(&block).unwrap(), rig.sim.stream(0).unwrap());
+    let importer = Allocator::builder().simulated(&rig.sim).build().unwrap();
+    let stream = importer.stream(&queue).unwrap();
+    let import = importer.import(export.description(), &export.descriptors(), &stream).unwrap();
+    queue.check(import.address(), import.len(), block.address());
+    drop((import, stream, importer));
+    assert_eq!(queue.queued(), 0);
+}
+
+#[test]
+fn a_driver_that_is_short_or_lost_is_not_blamed_on_the_export() {
+    let rig = Rig::on(Backend::Vmm);
+    let (lane, pool) = (rig.lane(), exportable(&rig));
+    let export = rig.export(&written(&rig, &pool, &lane)).unwrap();
+    for code in [OUT_OF_MEMORY, 700] {
+        rig.sim.inject(Fault::new(Calls::SHARE, code).once());
+        let outcome = rig.import(export.description(), &export.descriptors(), &lane.stream);
+        assert!(matches!(outcome, Err(Error::Driver(error)) if error.code == code));
+    }
+}

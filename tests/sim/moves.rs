@@ -179,3 +179,28 @@ fn a_chunk_in_many_cached_and_idle_pieces_can_move() {
     rig.cycle(128 * MIB, &a);
     assert_eq!(rig.peak(), 136 * MIB);
 }
+
+#[test]
+fn a_move_widens_a_hole_before_it_opens_one_in_the_largest_stretch() {
+    let rig = Rig::with(Allocator::builder().slack(Slack::Fraction(0.0)).chunk_size(8 * MIB));
+    let lane = rig.lane();
+    let mut row = [0; 24].map(|_| Some(rig.take(8 * MIB, &lane)));
+    let start = row[0].as_ref().unwrap().address();
+    let mut free =
+        |places: &[usize]| places.iter().for_each(|&at| rig.give(row[at].take().unwrap(), &lane));
+    free(&[1, 4, 7]);
+    rig.trim().unwrap();
+    // The first request goes beside the first hole. The last three are among live blocks.
+    free(&[2, 3, 8, 9, 12, 15, 16]);
+    let mut moved = Vec::new();
+    let _taken = [0; 2].map(|_| {
+        let block = rig.take(24 * MIB, &lane);
+        let free = rig.snapshot().segments.into_iter().flat_map(|segment| segment.blocks);
+        let free = free.filter(|block| block.state == cuvmm::BlockState::Free);
+        moved.push(Vec::from_iter(
+            free.map(|it| ((it.address - start) as usize / (8 * MIB), it.size / (8 * MIB))),
+        ));
+        block
+    });
+    assert_eq!(moved, [vec![(9, 1), (12, 1), (15, 2)], vec![(12, 1)]]);
+}

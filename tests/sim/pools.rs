@@ -317,3 +317,42 @@ fn what_the_backend_or_the_device_cannot_do_is_named() {
     }
     rig.give(block, &lane);
 }
+
+#[test]
+fn a_pool_at_its_limit_waits_for_its_own_pending_blocks_and_graphs_alone() {
+    let rig = Rig::on(Backend::Vmm);
+    let ([home, user, stranger], pool) =
+        ([0; 3].map(|_| rig.lane()), rig.pool("a").limit(64 * MIB).build().unwrap());
+    let (foreign, own) = (rig.take(MIB, &stranger), rig.take_in(&pool, 64 * MIB, &home));
+    rig.share(&own, &home, &user);
+    rig.record_stream(&foreign, &rig.lane().stream).unwrap();
+    [foreign, own].into_iter().for_each(|block| rig.free(block).unwrap());
+    cycle_in(&rig, &pool, 64 * MIB, &home);
+
+    let work = || Ok::<_, Error>(rig.cycle(64 * MIB, &user));
+    home.queue.finish();
+    launch(&pool.capture(&user.stream, work).unwrap().0);
+    cycle_in(&rig, &pool, 64 * MIB, &home);
+    assert!(stranger.queue.queued() > 0);
+}
+
+#[test]
+fn a_pools_trim_leaves_the_other_pools_their_memory() {
+    let rig = Rig::on(Backend::Vmm);
+    let (lane, pool) = (rig.lane(), rig.pool("a").build().unwrap());
+    let blocks = [rig.take(64 * MIB, &lane), rig.take_in(&pool, 32 * MIB, &lane)];
+    blocks.into_iter().for_each(|block| rig.give(block, &lane));
+    assert_eq!((pool.trim().unwrap(), rig.held()), (32 * MIB, 64 * MIB));
+}
+
+#[test]
+fn a_pools_observer_hears_of_a_segment_that_the_pool_takes_over() {
+    let rig = Rig::on(Backend::Fallback);
+    let (lane, pool, watcher) =
+        (rig.lane(), rig.pool("a").build().unwrap(), Watcher::new(&rig.sim));
+    let (_registration, address) = (pool.observe(watcher.clone()), rig.cycle(64 * MIB, &lane));
+    lane.queue.finish();
+    let other = rig.lane();
+    assert_eq!(rig.take_in(&pool, 40 * MIB, &other).address(), address);
+    assert_eq!(watcher.picture(), rig.sim.mappings());
+}

@@ -278,3 +278,32 @@ fn a_pool_that_is_dropped_asleep_frees_its_host_memory_and_keeps_its_addresses_u
     rig.trim().unwrap();
     assert_eq!((rig.sim.ledger().reservations, rig.stats().sleeping_bytes.current), (0, 0));
 }
+
+#[test]
+fn what_an_earlier_sleep_saved_is_neither_restored_nor_given_room_again() {
+    let (pool, lane, rig) = &rig_with_pool(Allocator::builder());
+    let first = rig.take_in(pool, 64 * MIB, lane);
+    sleep(pool, Save).and_then(|()| pool.wake()).unwrap();
+    let second = rig.take_in(pool, 64 * MIB, lane);
+    rig.give(first, lane);
+    sleep(pool, Save).and_then(|()| pool.wake()).unwrap();
+    check(&second, lane);
+    assert_eq!(pool.stats().host_bytes.current, 64 * MIB);
+    let copied = rig.sim.ledger().copied_bytes;
+    sleep(pool, Discard).and_then(|()| pool.wake()).unwrap();
+    assert_eq!(rig.sim.ledger().copied_bytes, copied);
+}
+
+#[test]
+fn a_waking_may_fill_the_limit_and_one_that_cannot_fit_leaves_the_cache_alone() {
+    let (pool, lane, rig) = &rig_with_pool(Allocator::builder().limit(256 * MIB));
+    let _asleep = rig.take_in(pool, 128 * MIB, lane);
+    sleep(pool, Save).unwrap();
+    let [_half, excess] = [128, 2].map(|mib| rig.take(mib * MIB, lane));
+    rig.cycle(64 * MIB, lane);
+    let held = rig.held();
+    assert!(matches!(pool.wake(), Err(Error::OutOfMemory(_))) && rig.held() == held);
+    rig.give(excess, lane);
+    pool.wake().unwrap();
+    assert_eq!(rig.held(), 256 * MIB);
+}
