@@ -139,3 +139,95 @@ impl<F: FnOnce() -> Vec<Donor>> Planner<F> {
         best.pop_front().map(|(_, donor)| donor)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::interval_map::IntervalId;
+    use crate::pools::blocks::Pool;
+    use crate::units::Address;
+
+    const HELD: usize = 100;
+    /// Nothing more may be held if a donor will do.
+    const TERMS: Terms = Terms {
+        granule: 2,
+        chunk_len: 8,
+        tolerance: 2,
+        budget: HELD,
+        ceiling: usize::MAX,
+        allowance: usize::MAX,
+        may_move: true,
+        may_overshoot: true,
+    };
+    const IDLE: Sort = Sort { len: 8, is_busy: false, is_foreign: false, can_move: true };
+    const FOREIGN: Sort = Sort { is_foreign: true, ..IDLE };
+
+    fn span(start: u64, len: usize) -> Span {
+        Span::at(Address(start), len)
+    }
+
+    fn plan(terms: Terms, site: Span, hole: Span, sorts: &[Sort]) -> Option<Plan> {
+        let donor = |(at, &sort): (u64, &Sort)| Donor {
+            near: IntervalId(0),
+            span: span(at << 10, sort.len),
+            pool: Pool::LARGE,
+            sort,
+        };
+        Planner::new(terms, HELD, || (1..).zip(sorts).map(donor).collect()).fill(site, &[hole])
+    }
+
+    /// The bytes that are created, moved and released for a site at the start of a large hole.
+    fn bytes(terms: Terms, len: usize, sorts: &[Sort]) -> Option<[usize; 3]> {
+        let plan = plan(terms, span(0, len), span(0, 1000), sorts)?;
+        let created = plan.placements.iter().filter(|it| it.from.is_none()).map(|it| it.span.len());
+        let sum = |donors: &[Donor]| donors.iter().map(|it| it.span.len()).sum();
+        Some([created.sum(), sum(&plan.moved), sum(&plan.released)])
+    }
+
+    #[test]
+    fn chunks_are_created_up_to_the_budget_and_moved_beyond_it() {
+        let made = |budget| bytes(Terms { budget, ..TERMS }, 16, &[IDLE, IDLE]);
+        assert_eq!(made(HELD + 16), Some([16, 0, 0]));
+        assert_eq!(made(HELD + 15), Some([8, 8, 0]));
+        assert_eq!(bytes(TERMS, 16, &[IDLE]), Some([8, 8, 0]));
+    }
+
+    #[test]
+    fn a_chunk_of_the_wrong_size_is_traded_if_idle_and_moved_if_busy() {
+        let sized = |len, is_busy| bytes(TERMS, 8, &[Sort { len, is_busy, ..IDLE }]);
+        assert_eq!([4, 16].map(|len| sized(len, false)), [Some([8, 4, 0]), Some([0, 16, 0])]);
+        assert_eq!([2, 18].map(|len| sized(len, false)), [Some([8, 0, 2]), Some([8, 0, 18])]);
+        assert_eq!(sized(18, true), Some([0, 18, 0]));
+        assert_eq!(bytes(TERMS, 8, &[Sort { len: 2, ..IDLE }; 6]), Some([8, 0, 8]));
+    }
+
+    #[test]
+    fn the_last_chunk_shrinks_to_fit_under_the_ceiling() {
+        let made = |ceiling, len| bytes(Terms { ceiling, ..TERMS }, len, &[]).map(|it| it[0]);
+        assert_eq!([made(HELD + 16, 9), made(HELD + 15, 9)], [Some(16), Some(10)]);
+        assert_eq!(made(HELD + 9, 9), None);
+    }
+
+    #[test]
+    fn a_pool_gains_no_more_than_its_allowance() {
+        let made = |allowance, len, sorts| {
+            bytes(Terms { allowance, budget: usize::MAX, ..TERMS }, len, sorts)
+        };
+        assert_eq!(made(8, 8, &[IDLE]), Some([8, 0, 0]));
+        assert_eq!(made(8, 16, &[FOREIGN, IDLE]), Some([8, 8, 0]));
+        assert_eq!(made(8, 16, &[FOREIGN]), None);
+        assert_eq!(made(0, 8, &[Sort { can_move: false, ..IDLE }]), Some([8, 0, 8]));
+
+        let taken = |allowance| bytes(Terms { allowance, ..TERMS }, 16, &[FOREIGN; 2]);
+        assert_eq!([taken(16), taken(15)], [Some([0, 16, 0]), None]);
+    }
+
+    #[test]
+    fn the_last_chunk_sticks_out_upwards_or_else_downwards() {
+        let spare = |site, hole| plan(TERMS, site, hole, &[]).unwrap().spare;
+        assert_eq!(spare(span(20, 10), span(0, 100)), [span(30, 6)]);
+        assert_eq!(spare(span(20, 10), span(0, 30)), [span(14, 6)]);
+        assert_eq!(spare(span(20, 10), span(18, 12)), [span(18, 2)]);
+        assert_eq!(spare(span(20, 10), span(0, 32)), [span(30, 2)]);
+    }
+}

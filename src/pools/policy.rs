@@ -164,3 +164,86 @@ pub(super) fn segment_len(len: usize) -> usize {
     let is_middling = SMALL_REQUEST < len && len <= SHARED_SEGMENT / 2;
     if is_middling { SHARED_SEGMENT } else { len.next_multiple_of(SMALL_SEGMENT) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: usize = 1 << 30;
+    const CARD: usize = 80 * GIB;
+
+    fn with_slack(slack: Slack) -> Policy {
+        Policy { slack, ..Policy::default() }
+    }
+
+    #[test]
+    fn chunks_follow_the_peak_and_the_request() {
+        let mib = |len, live| Policy::default().chunk_len(len, live, CARD) / MIB;
+        assert_eq!(Policy::default().chunk_len(MIB, 64 * GIB, CARD), 1);
+        assert_eq!(
+            [GIB, 4 * GIB - 1, 4 * GIB, 64 * GIB].map(|it| mib(2 * MIB, it)),
+            [8, 8, 16, 16]
+        );
+        assert_eq!([GIB - 1, GIB].map(|it| mib(it, 8 * GIB)), [16, 32]);
+        assert_eq!(mib(GIB, 8 * GIB - 1), 16);
+    }
+
+    #[test]
+    fn chunks_shrink_with_the_room() {
+        let mib = |limit, ceiling| {
+            Policy { limit, ..Policy::default() }.chunk_len(2 * MIB, 8 * GIB, ceiling) / MIB
+        };
+        assert_eq!([64 * GIB, 63 * GIB, 8 * GIB].map(|it| mib(None, it)), [16, 8, 2]);
+        assert_eq!(mib(Some(32 * GIB), 32 * GIB), 4);
+    }
+
+    #[test]
+    fn a_pools_terms_bound_its_chunks() {
+        let mib = |limit, is_exportable| {
+            let terms = PoolTerms { limit, is_exportable, ..PoolTerms::default() };
+            private_chunk_len(16 * MIB, 2 * GIB, &terms) / MIB
+        };
+        assert_eq!([mib(None, false), mib(Some(GIB), false), mib(Some(GIB), true)], [16, 4, 64]);
+    }
+
+    #[test]
+    fn slack_is_earned_by_moves_up_to_the_setting() {
+        let mut policy = with_slack(Slack::Fraction(0.25));
+        assert_eq!(policy.budget(GIB), GIB);
+        policy.note_growth(GIB, 400 * MIB);
+        assert_eq!(policy.budget(GIB), GIB + 100 * MIB);
+        policy.note_growth(GIB, 400 * GIB);
+        assert_eq!(policy.budget(GIB), GIB + 304 * MIB);
+        assert_eq!(policy.stream_budget(GIB), GIB + 152 * MIB);
+        policy.start_afresh(MIB, 2 * MIB);
+        assert_eq!(policy.budget(MIB), 2 * MIB);
+    }
+
+    #[test]
+    fn no_slack_and_unlimited_slack_mean_what_they_say() {
+        assert_eq!(with_slack(Slack::Fraction(0.0)).stream_budget(GIB), GIB);
+        assert_eq!(with_slack(Slack::Unlimited).budget(GIB), usize::MAX);
+    }
+
+    #[test]
+    fn reservations_turn_modest_when_there_are_many() {
+        assert_eq!(reservation_len(MIB, (8 << 40) - 1, CARD), CARD);
+        let modest = [MIB, GIB, 8 * GIB].map(|len| reservation_len(len, 8 << 40, CARD));
+        assert_eq!(modest, [512 * MIB, 16 * GIB, CARD]);
+    }
+
+    #[test]
+    fn middling_requests_share_a_segment() {
+        let lens = [1, MIB, MIB + 1, 8 * MIB, 8 * MIB + 1].map(|len| segment_len(len) / MIB);
+        assert_eq!(lens, [2, 2, 16, 16, 10]);
+    }
+
+    #[test]
+    fn an_oversize_block_goes_whole_only_to_a_request_of_nearly_its_size() {
+        let policy = Policy { max_split: Some(64 * MIB), ..Policy::default() };
+        let block = 64 * MIB + UNSPLIT_WASTE;
+        assert!(policy.may_take_whole(64 * MIB, block - 1));
+        assert!(!policy.may_take_whole(64 * MIB, block));
+        assert!(!policy.may_take_whole(62 * MIB, 64 * MIB));
+    }
+}
