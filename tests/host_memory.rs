@@ -1,8 +1,7 @@
 //! Long runs leave nothing behind. The count of host memory is the whole process's, so these tests
-//! have one to themselves, and take turns.
+//! have one to themselves, with no harness whose threads allocate.
 
 use std::alloc::System;
-use std::sync::Mutex;
 use std::{ptr, thread};
 
 use cuvmm::sim::SimDriver;
@@ -12,11 +11,12 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 #[global_allocator]
 static HOST: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
-static TURN: Mutex<()> = Mutex::new(());
+fn main() {
+    memory_streams_and_events_stay_flat_over_two_hundred_threads();
+    memory_addresses_mappings_and_events_stay_bounded_over_ten_million_operations();
+}
 
-#[test]
 fn memory_streams_and_events_stay_flat_over_two_hundred_threads() {
-    let _turn = TURN.lock();
     for backend in [Backend::Vmm, Backend::Fallback] {
         let sim = SimDriver::default();
         let allocator = Allocator::builder().backend(backend).simulated(&sim).build().unwrap();
@@ -47,9 +47,7 @@ fn memory_streams_and_events_stay_flat_over_two_hundred_threads() {
     }
 }
 
-#[test]
 fn memory_addresses_mappings_and_events_stay_bounded_over_ten_million_operations() {
-    let _turn = TURN.lock();
     let (sim, mut random) = (SimDriver::default(), fastrand::Rng::with_seed(1));
     let allocator = Allocator::builder().simulated(&sim).build().unwrap();
     let new_lane = || sim.stream(0).map(|it| (allocator.stream(&it).unwrap(), it)).unwrap();

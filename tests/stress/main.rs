@@ -37,10 +37,9 @@ fn a_million_random_operations_leave_no_wrong_word_and_no_memory() {
     let card = Card::take();
     // cudarc waits for the device when it makes its first stream, which would break a capture.
     let _first = card.queue();
-    let free = card.free_bytes();
     let allocator = Allocator::builder().limit(LIMIT).build().unwrap();
     allocator.on_out_of_memory(|allocator, _| worker::evict(allocator));
-    let work = |seed| {
+    let work = |seed, count| {
         let random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
         let (mut runner, steps) =
             (TestRunner::new_with_rng(Config::default(), random), steps::steps());
@@ -50,7 +49,18 @@ fn a_million_random_operations_leave_no_wrong_word_and_no_memory() {
         }
         worker.finish();
     };
-    thread::scope(|scope| (0..THREADS).for_each(|seed| drop(scope.spawn(move || work(seed)))));
+    let run = |first: u8, count: usize| {
+        let seeds = first..first + THREADS;
+        thread::scope(|scope| seeds.for_each(|it| drop(scope.spawn(move || work(it, count)))));
+    };
+    // The driver takes memory of its own for its first streams and graphs, and keeps it.
+    let cold = card.free_bytes();
+    run(THREADS, count / 20);
+    allocator.trim().unwrap();
+    allocator.reset_accumulated_stats();
+    let free = card.free_bytes();
+    println!("{} MiB less free after the warm-up", cold.saturating_sub(free) / MIB);
+    run(0, count);
 
     let (wrong, stats) = (card.wrong_words(), allocator.stats());
     allocator.trim().unwrap();
@@ -67,7 +77,6 @@ fn a_million_random_operations_leave_no_wrong_word_and_no_memory() {
         lost / MIB,
     );
     assert_eq!((wrong, held), (0, 0));
-    // The driver keeps a little of its own for streams and graphs.
     assert!(lost <= 64 * MIB && stats.reserved_bytes.all.peak <= LIMIT);
     assert!(stats.chunks.moved > 0 && stats.num_alloc_retries > 0);
 }
