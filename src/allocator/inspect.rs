@@ -15,7 +15,7 @@ use crate::stats::{Gauge, Stats};
 impl Allocator {
     /// The counters. Reading them costs the same at any size, and calls no driver.
     pub fn stats(&self) -> Stats {
-        self.lock().stats()
+        self.lock_amid_growth().stats()
     }
 
     /// Sets the peak of every statistic to its current value.

@@ -1,17 +1,18 @@
-//! The public type: it checks what callers pass, and holds the lock.
+//! The public type: it checks what callers pass.
 
 mod builder;
 mod configure;
 mod inspect;
+mod lock;
 mod pool;
 mod sharing;
 mod shortage;
 mod sleep;
 mod stream;
 
+use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock, PoisonError};
-use std::{fmt, panic};
+use std::sync::{Arc, OnceLock};
 
 pub use self::builder::Builder;
 pub use self::inspect::Registration;
@@ -25,12 +26,12 @@ use crate::backend::{Backend, FallbackReason};
 use crate::backing::{Backing, Caller, Kind, Mailbox};
 use crate::block::Block;
 use crate::driver::Device;
-use crate::driver::cuda::{is_forked, require_parent};
+use crate::driver::cuda::is_forked;
 use crate::error::{Error, Result};
 use crate::interval_map::IntervalId;
 use crate::pools::{Grant, PoolNumber, Pools, Request};
 use crate::settings::Settings;
-use crate::sync::{Mutex, MutexGuard, thread};
+use crate::sync::Mutex;
 use crate::units::{Address, BLOCK_ALIGN};
 
 /// Allocates one device's memory, in the order of the streams that use it.
@@ -67,6 +68,8 @@ struct Shared {
     #[cfg(feature = "sim")]
     sim: Option<crate::driver::sim::SimDriver>,
     pools: Mutex<Pools>,
+    /// Held through the slow path, and taken before `pools`.
+    turn: Mutex<()>,
     /// Lets a buffer skip the lock when nothing is being captured.
     open_captures: AtomicUsize,
     /// Lets it skip the lock if no pool has ever slept.
@@ -91,6 +94,7 @@ impl Shared {
             sim: None,
             open_captures: AtomicUsize::new(0),
             may_have_sleepers: AtomicBool::new(false),
+            turn: Mutex::new(()),
             device_wait: Mutex::new(()),
             workspace_bytes: OnceLock::new(),
             has_history: AtomicBool::new(settings.history > 0),
@@ -140,7 +144,7 @@ impl Allocator {
         }
         let stream = stream.id_in(self)?;
         if !block.is_empty() {
-            self.lock().record_stream(block.id(), stream);
+            self.lock_amid_growth().record_stream(block.id(), stream);
         }
         Ok(())
     }
@@ -155,7 +159,7 @@ impl Allocator {
             return Err(Error::ForeignBlock(block));
         }
         if !block.is_empty() && !is_forked() {
-            self.lock().free(block.id());
+            self.lock_amid_growth().free(block.id());
         }
         Ok(())
     }
@@ -241,47 +245,6 @@ impl Allocator {
         self.0.kind.granule()
     }
 
-    /// Takes the lock for the first time in a call that can fail.
-    #[inline]
-    pub(crate) fn enter(&self) -> Result<MutexGuard<'_, Pools>> {
-        require_parent().map(|()| self.lock())
-    }
-
-    #[inline]
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Pools> {
-        const OFFENCE: &str = "it used the allocator that it observes";
-        // This is caught where the observer was called.
-        self.lock_unless_observing(OFFENCE)
-            .unwrap_or_else(|| panic::resume_unwind(Box::new(OFFENCE)))
-    }
-
-    /// For a destructor, which must not unwind. With `None`, what it would give back is leaked.
-    #[inline]
-    pub(crate) fn lock_to_release(&self) -> Option<MutexGuard<'_, Pools>> {
-        if is_forked() {
-            return None;
-        }
-        self.lock_unless_observing("it dropped something of the allocator's, which is now leaked")
-    }
-
-    /// A thread that is inside an observer has the lock, and would wait for itself.
-    #[inline]
-    fn lock_unless_observing(&self, offence: &'static str) -> Option<MutexGuard<'_, Pools>> {
-        self.0.pools.try_lock().ok().or_else(|| self.wait_for_lock(offence))
-    }
-
-    /// An observer's panics are caught, so only a bug of ours could poison the lock.
-    #[cold]
-    fn wait_for_lock(&self, offence: &'static str) -> Option<MutexGuard<'_, Pools>> {
-        if let Some(caller) = &mut *self.0.observing.open()
-            && caller.thread == thread::current().id()
-        {
-            caller.offence.get_or_insert(offence);
-            return None;
-        }
-        Some(self.0.pools.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-
     pub(crate) fn open_captures(&self) -> &AtomicUsize {
         &self.0.open_captures
     }
@@ -329,11 +292,11 @@ impl Allocator {
             let capture = self.0.device.capture_id(stream.key.raw)?;
             let capture = capture.ok_or(Error::Capture("an earlier call has broken it"))?;
             self.persist(|pools| pools.allocate_captured(request, capture, pool))?
-        } else if let Some(pool) = pool {
-            self.persist(|pools| pools.allocate_privately(request, pool))?
         } else {
-            let cached = self.lock().allocate_cached(request);
-            cached.map_or_else(|| self.persist(|pools| pools.allocate_slowly(request)), Ok)?
+            let mut pools = self.lock_amid_growth();
+            let cached = pools.direct(request, pool).map(|it| pools.allocate_cached(it));
+            drop(pools);
+            cached?.map_or_else(|| self.allocate_slowly(request, pool), Ok)?
         };
         Ok(Block { address, len: bytes, slot: id.0, allocator })
     }

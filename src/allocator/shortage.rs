@@ -1,11 +1,12 @@
-//! What a request does when memory is short: it waits, and then asks the caller's callback.
+//! What a request does that no cache serves: it grows, waits, and then asks the caller's callback.
 
 use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::Allocator;
+use super::lock::Turn;
 use crate::error::{Error, OutOfMemory, Result};
-use crate::pools::{Pools, Progress};
+use crate::pools::{Grant, PoolNumber, Progress, Request, Start};
 use crate::sync::thread_local;
 
 /// A request that is short of memory waits this many times for each fence with the lock released.
@@ -57,11 +58,30 @@ impl Allocator {
         let _old = self.0.callback.open().replace(Arc::new(callback));
     }
 
+    /// The slow path for a stream that is in no capture. Other threads' caches serve them meanwhile.
+    #[cold]
+    pub(super) fn allocate_slowly(
+        &self,
+        request: Request,
+        pool: Option<PoolNumber>,
+    ) -> Result<Grant> {
+        self.persist(|pools| {
+            let request = pools.direct(request, pool)?;
+            match pools.start_slowly(request)? {
+                Start::Ended(progress) => Ok(progress),
+                Start::Growing(growth) => {
+                    let grown = pools.without_lock(|| growth.run());
+                    pools.resume_slowly(grown)
+                }
+            }
+        })
+    }
+
     /// Makes `attempt` until it is done, or neither waiting nor the callback helps.
     #[cold]
     pub(crate) fn persist<T>(
         &self,
-        attempt: impl Fn(&mut Pools) -> Result<Progress<T>>,
+        attempt: impl Fn(&mut Turn<'_>) -> Result<Progress<T>>,
     ) -> Result<T> {
         let (mut least, mut fruitless) = ([usize::MAX; 4], 0);
         let mut is_counted = false;
@@ -85,12 +105,12 @@ impl Allocator {
     /// Makes `attempt`, and waits for each fence that blocks it. A request counts as retried once.
     fn wait_out<T>(
         &self,
-        attempt: impl Fn(&mut Pools) -> Result<Progress<T>>,
+        attempt: impl Fn(&mut Turn<'_>) -> Result<Progress<T>>,
         is_counted: &mut bool,
     ) -> Result<T> {
         let (mut kept_lock, mut waits, mut most_fences) = (None, 0, 0);
         loop {
-            let mut pools = kept_lock.take().unwrap_or_else(|| self.lock());
+            let mut pools = kept_lock.take().unwrap_or_else(|| self.take_turn());
             let progress = attempt(&mut pools);
             if pools.take_shortage() && !std::mem::replace(is_counted, true) {
                 pools.stats_mut().num_alloc_retries += 1;

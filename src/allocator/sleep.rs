@@ -147,7 +147,11 @@ impl Allocator {
     /// Runs a check that passes as long as no pool has ever slept, and then skips the lock.
     #[inline]
     pub(crate) fn check_sleepers(&self, check: impl FnOnce(&Pools) -> Result<()>) -> Result<()> {
-        if self.0.may_have_sleepers.load(Ordering::SeqCst) { check(&self.lock()) } else { Ok(()) }
+        if self.0.may_have_sleepers.load(Ordering::SeqCst) {
+            check(&self.lock_amid_growth())
+        } else {
+            Ok(())
+        }
     }
 
     /// Waits for the work of every stream, known or not. It says no instead if it sees a capture,

@@ -21,21 +21,34 @@ pub(super) enum Undo {
 }
 
 impl Undo {
-    fn run(&self, driver: &dyn Driver, stats: &mut Stats) -> Outcome {
+    fn run(&self, driver: &dyn Driver) -> Outcome {
         match *self {
             Self::Wait(ref copies) => copies.finish(),
-            Self::Unmap(span) => driver.unmap(span).map(|()| stats.chunks.unmapped += 1),
+            Self::Unmap(span) => driver.unmap(span),
             Self::Release(chunk, ..) | Self::Forget(chunk) => driver.release_chunk(chunk),
-            Self::FreeReservation(span) => {
-                driver.free_reservation(span).map(|()| stats.address_bytes.sub(span.len()))
-            }
+            Self::FreeReservation(span) => driver.free_reservation(span),
             Self::FreeSegment(span, _) => driver.free_segment(span.start),
-        }?;
-        if let Some((class, len)) = self.memory() {
-            stats.reserved_bytes.sub(class, len);
-            stats.chunks.released += 1;
         }
-        Ok(())
+    }
+
+    /// Counts the call that this would undo.
+    pub fn count_made(&self, stats: &mut Stats) {
+        stats.chunks.mapped += u64::from(matches!(self, Self::Unmap(_)));
+        if let Some((class, len)) = self.memory() {
+            stats.reserved_bytes.add(class, len);
+            stats.chunks.created += 1;
+        }
+    }
+
+    fn count_undone(&self, has_succeeded: bool, stats: &mut Stats) {
+        self.memory().into_iter().for_each(|(class, len)| stats.reserved_bytes.sub(class, len));
+        match *self {
+            _ if !has_succeeded => {}
+            Self::Unmap(_) => stats.chunks.unmapped += 1,
+            Self::FreeReservation(span) => stats.address_bytes.sub(span.len()),
+            Self::Release(..) | Self::FreeSegment(..) => stats.chunks.released += 1,
+            Self::Wait(_) | Self::Forget(_) => {}
+        }
     }
 
     fn memory(&self) -> Option<(SizeClass, usize)> {
@@ -48,44 +61,52 @@ impl Undo {
 }
 
 #[derive(Default)]
-pub(super) struct Backlog(VecDeque<Undo>);
+pub(super) struct Backlog {
+    waiting: VecDeque<Undo>,
+    /// Not counted yet. Each says whether it succeeded.
+    ended: Vec<(Undo, bool)>,
+}
 
 impl Backlog {
     pub fn push(&mut self, undo: Undo) {
-        self.0.push_back(undo);
+        self.waiting.push_back(undo);
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.waiting.is_empty()
     }
 
     /// Stops at the first failure, because later calls rely on earlier ones.
-    pub fn flush(&mut self, driver: &dyn Driver, stats: &mut Stats) -> Outcome {
-        while let Some(undo) = self.0.front() {
-            let outcome = undo.run(driver, stats);
+    pub fn run(&mut self, driver: &dyn Driver) -> Outcome {
+        while let Some(undo) = self.waiting.front() {
+            let outcome = undo.run(driver);
             // A call that reports a kernel's fault may still have had its effect, so it gets no other.
             if outcome.err().is_none_or(DriverError::is_fatal) {
-                let lost =
-                    self.0.pop_front().and_then(|it| it.memory()).filter(|_| outcome.is_err());
-                lost.into_iter().for_each(|(class, len)| stats.reserved_bytes.sub(class, len));
+                self.ended.extend(self.waiting.pop_front().map(|undo| (undo, outcome.is_ok())));
             }
             outcome?;
         }
         Ok(())
     }
 
+    /// Counts what has run.
+    pub fn count(&mut self, stats: &mut Stats) {
+        for (undo, has_succeeded) in std::mem::take(&mut self.ended) {
+            undo.count_undone(has_succeeded, stats);
+        }
+    }
+
     /// For the end, when no later try will come. Only a wait that fails holds up the rest.
-    pub fn flush_what_will_go(&mut self, device: &Device, stats: &mut Stats) {
-        for undo in self.0.drain(..) {
-            let outcome = with_second_try(|| device.call(|driver| undo.run(driver, stats)));
+    pub fn flush_what_will_go(&mut self, device: &Device) {
+        for undo in self.waiting.drain(..) {
+            let outcome = with_second_try(|| device.call(|driver| undo.run(driver)));
             if matches!(undo, Undo::Wait(_)) && outcome.is_err_and(|error| !error.is_fatal()) {
                 return;
             }
         }
     }
 
-    #[cfg(feature = "sim")]
     pub fn physical_bytes(&self) -> usize {
-        self.0.iter().filter_map(|undo| undo.memory()).map(|(_, len)| len).sum()
+        self.waiting.iter().filter_map(|undo| undo.memory()).map(|(_, len)| len).sum()
     }
 }

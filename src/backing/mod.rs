@@ -7,6 +7,7 @@
 mod backlog;
 mod chunks;
 mod host_store;
+mod job;
 mod observers;
 mod peers;
 mod segments;
@@ -19,8 +20,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use self::backlog::{Backlog, Undo};
-pub(crate) use self::chunks::Placement;
 pub(crate) use self::host_store::HostStore;
+pub(crate) use self::job::{Job, Placement};
 use self::observers::Observers;
 pub(crate) use self::observers::{Caller, Mailbox};
 pub(crate) use self::units::Tenant;
@@ -141,7 +142,14 @@ impl Backing {
             return Ok(());
         }
         self.announce_going();
-        self.timed(|this, driver| this.backlog.flush(driver, &mut this.stats))
+        let outcome = self.timed(|this, driver| this.backlog.run(driver));
+        self.backlog.count(&mut self.stats);
+        outcome
+    }
+
+    /// The same, if that would give memory back.
+    pub fn flush_memory(&mut self) -> Outcome {
+        if self.backlog.physical_bytes() > 0 { self.flush() } else { Ok(()) }
     }
 
     /// Forgets all the memory without giving it back.
@@ -196,6 +204,6 @@ impl Drop for Backing {
             self.unreserve(reservation);
         }
         self.announce_going();
-        self.backlog.flush_what_will_go(&self.device, &mut self.stats);
+        self.backlog.flush_what_will_go(&self.device);
     }
 }

@@ -71,7 +71,8 @@ impl Backing {
         observer: Box<dyn Observer>,
         pool: Option<u32>,
     ) -> Mailbox<String> {
-        self.announce_going();
+        // It is not to hear of mappings that have been given up.
+        let _ = self.flush();
         let failure = Mailbox::default();
         let mut newcomer = [Listener { observer, pool, failure: failure.clone() }];
         self.tell(&mut newcomer, self.mappings(), Observer::mapped);
@@ -81,7 +82,7 @@ impl Backing {
 
     /// The observer is told that all is going, and handed back.
     pub fn remove_observer(&mut self, failure: &Mailbox<String>) -> Option<Box<dyn Observer>> {
-        self.announce_going();
+        let _ = self.flush();
         let listeners = &mut self.observers.listeners;
         let index = listeners.iter().position(|it| Arc::ptr_eq(&it.failure.0, &failure.0))?;
         let mut leaver = [listeners.remove(index)];

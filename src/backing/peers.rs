@@ -1,9 +1,7 @@
 //! Letting other devices use the memory.
 
 use super::{Backing, Kind};
-use crate::driver::{Driver, Outcome};
 use crate::error::{Error, Result};
-use crate::units::Span;
 
 impl Backing {
     /// Covers what is mapped now and all that will be. After a failure it can be tried again.
@@ -27,9 +25,8 @@ impl Backing {
         Ok(())
     }
 
-    /// Opens a new mapping to the device and its peers.
-    pub(super) fn set_access(&self, driver: &dyn Driver, span: Span) -> Outcome {
-        let mut devices = [&self.device].into_iter().chain(&self.peers);
-        devices.try_for_each(|device| driver.set_access(span, device.ordinal))
+    /// The devices that a new mapping is opened to.
+    pub(super) fn users(&self) -> Vec<usize> {
+        [&self.device].into_iter().chain(&self.peers).map(|device| device.ordinal).collect()
     }
 }

@@ -84,7 +84,7 @@ fn try_every_call(device: &Arc<Device>, granule: usize) -> Outcome {
     let mut trial = Backing::new(device.clone(), Kind::Vmm { granule });
     let outcome = trial.reserve(granule, granule, granule).and_then(|span| {
         let tenant = Tenant { pool: 0, class: SizeClass::Small, flags: ChunkFlags::default() };
-        trial.place(&[Placement { span, from: None }], tenant)?;
+        trial.place(vec![Placement { span, from: None }], tenant)?;
         trial.release(span);
         trial.unreserve(span);
         trial.flush()

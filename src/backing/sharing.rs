@@ -92,7 +92,10 @@ impl Backing {
     ) -> Outcome {
         let chunk = driver.import_chunk(descriptor)?;
         rollback.push(Undo::Forget(chunk));
-        self.map(driver, span, chunk, rollback)
+        let known = rollback.len();
+        let outcome = super::job::map(driver, span, chunk, &self.users(), rollback);
+        rollback[known..].iter().for_each(|undo| undo.count_made(&mut self.stats));
+        outcome
     }
 }
 

@@ -69,7 +69,7 @@ impl Backing {
 
     /// Gives all that is mapped in `span` to another pool. The old one has no observer.
     pub fn hand_over(&mut self, span: Span, pool: u32) {
-        self.announce_going();
+        let _ = self.flush();
         let units = self.units.range_mut(span.start..span.end).map(|(_, unit)| unit);
         let mut arrivals = Vec::new();
         for unit in units.filter(|unit| unit.tenant.pool != pool) {

@@ -116,7 +116,7 @@ pub(super) enum State {
     Idle,
     /// The old addresses of moved chunks, mapped until the work that uses them has run.
     Vacated,
-    /// In the middle of an [`Edit`].
+    /// Part of a [`Claim`].
     Claimed,
 }
 
@@ -153,6 +153,9 @@ pub(super) struct Edit {
     pub span: Span,
     pub state: State,
 }
+
+/// Neighbouring intervals that are out of use, lowest first, with the states that they had.
+pub(super) struct Claim(SmallVec<[(IntervalId, State); 4]>);
 
 /// Neighbouring intervals.
 pub(super) struct Run {
@@ -375,16 +378,31 @@ impl Blocks {
     /// ones whose state has no index are sure to stay valid.
     pub fn apply(&mut self, edits: &[Edit]) -> SmallVec<[IntervalId; 8]> {
         // Every span is claimed before anything merges, which keeps each `near` valid.
-        let firsts: SmallVec<[_; 8]> = edits.iter().map(|edit| self.claim(edit)).collect();
-        let mut commit = |id, edit: &Edit| {
-            while let Some(above) = self.map.above(id)
-                && self.map.span(id).end < edit.span.end
-            {
-                self.map.merge(id, above);
-            }
-            self.set_state(id, edit.state)
+        let claims: Vec<_> = edits.iter().map(|edit| self.claim(edit.near, edit.span)).collect();
+        claims.into_iter().zip(edits).map(|(claim, edit)| self.settle(claim, edit.state)).collect()
+    }
+
+    /// Takes a span that only indexed intervals cover out of use. No id becomes invalid.
+    pub fn claim(&mut self, near: IntervalId, span: Span) -> Claim {
+        let covering: SmallVec<[_; 8]> = self.covering(near, span).collect();
+        let take = |id| {
+            let (Span { start, end }, old) = (self.map.span(id), self.map.value(id).state);
+            debug_assert!(old.is_indexed());
+            let part = Span { start: start.max(span.start), end: end.min(span.end) };
+            (self.take(id, part, State::Claimed), old)
         };
-        firsts.into_iter().zip(edits).map(|(id, edit)| commit(id, edit)).collect()
+        Claim(covering.into_iter().map(take).collect())
+    }
+
+    /// Makes one interval of a claim.
+    pub fn settle(&mut self, Claim(parts): Claim, state: State) -> IntervalId {
+        let lowest = parts[0].0;
+        parts[1..].iter().for_each(|&(above, _)| self.map.merge(lowest, above));
+        self.set_state(lowest, state)
+    }
+
+    pub fn withdraw(&mut self, Claim(parts): Claim) {
+        parts.into_iter().for_each(|(id, old)| _ = self.set_state(id, old));
     }
 
     /// The intervals that overlap `span`, lowest first.
@@ -421,17 +439,6 @@ impl Blocks {
     #[cfg(feature = "sim")]
     pub fn indexes(&self) -> impl Iterator<Item = &SizeIndex> {
         self.rows.0.iter().flatten()
-    }
-
-    /// Gives the lowest of the claimed intervals.
-    fn claim(&mut self, edit: &Edit) -> IntervalId {
-        let covering: SmallVec<[_; 8]> = self.covering(edit.near, edit.span).collect();
-        covering.into_iter().rev().fold(edit.near, |_, id| {
-            debug_assert!(self.map.value(id).state.is_indexed());
-            let Span { start, end } = self.map.span(id);
-            let part = Span { start: start.max(edit.span.start), end: end.min(edit.span.end) };
-            self.take(id, part, State::Claimed)
-        })
     }
 
     #[inline(always)]

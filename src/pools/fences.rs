@@ -118,7 +118,13 @@ impl Pools {
     }
 
     /// Acts on what `poll` finds, even if it then fails.
-    fn unload<T>(&mut self, poll: impl FnOnce(&mut Streams<Cargo>, &mut Passed) -> T) -> T {
+    fn unload<T: Default>(
+        &mut self,
+        poll: impl FnOnce(&mut Streams<Cargo>, &mut Passed) -> Outcome<T>,
+    ) -> Outcome<T> {
+        if self.is_growing {
+            return Ok(T::default());
+        }
         let mut passed = Passed::new();
         let outcome = poll(&mut self.streams, &mut passed);
         for cargo in passed {
@@ -188,14 +194,13 @@ impl Pools {
         self.private.ordered.iter().map(|&pool| self.blocks.cached(pool, stream).bytes()).sum()
     }
 
-    /// Turns vacated addresses into holes. No work uses them any more.
+    /// Turns vacated addresses into holes. No work uses them any more. They hold no memory, so their
+    /// unmapping waits for the next growth or trim.
     pub(super) fn abandon(&mut self, vacated: &[IntervalId]) {
         for &id in vacated {
             self.backing.abandon(self.blocks.map().span(id));
             self.blocks.set_state(id, State::Hole);
         }
-        // What fails stays in the backlog, and is reported when it stands in the way.
-        let _ = self.backing.flush();
     }
 
     pub(super) fn has_cache(&self, stream: StreamId) -> bool {

@@ -8,12 +8,14 @@ mod donors;
 mod fences;
 mod graphs;
 mod grow;
+mod growth;
 mod pins;
 mod plan;
 mod policy;
 mod pool_life;
 mod private;
 mod rivalry;
+mod segments;
 mod sharing;
 mod site;
 mod sleep;
@@ -39,6 +41,7 @@ pub use self::private::Rdma;
 use self::rivalry::Draws;
 use self::sharing::Sharing;
 pub(crate) use self::sleep::Batch;
+pub(crate) use self::slow_path::Start;
 use self::stream_life::Account;
 use self::ties::Ties;
 pub(crate) use self::workspaces::Handle;
@@ -119,6 +122,7 @@ pub(crate) struct Pools {
     books: Books,
     /// Whether the last request found the usual means not enough.
     was_short: bool,
+    is_growing: bool,
     has_unfenced_work: bool,
     draws: Draws,
 }
@@ -139,6 +143,7 @@ impl Pools {
             settings: Settings::default(),
             books: Books::default(),
             was_short: false,
+            is_growing: false,
             has_unfenced_work: false,
             draws: Draws::default(),
         };

@@ -7,7 +7,7 @@
 
 use super::blocks::{Edit, PoolId, PoolNumber, State};
 use super::private::{PoolTerms, Private, Rdma};
-use super::{Pools, Progress, Request};
+use super::{Pools, Request};
 use crate::backend::Backend;
 use crate::driver::{Attribute, ChunkFlags, Outcome};
 use crate::error::{DriverError, Error, Result};
@@ -50,11 +50,13 @@ impl Pools {
         self.dissolve(number);
     }
 
-    /// Serves a request whose stream is in no capture.
-    pub fn allocate_privately(&mut self, request: Request, number: PoolNumber) -> Result<Progress> {
+    /// Directs a request whose stream is in no capture to a pool.
+    #[inline]
+    pub fn direct(&mut self, request: Request, pool: Option<PoolNumber>) -> Result<Request> {
+        let Some(number) = pool else { return Ok(request) };
         self.require_awake(number)?;
         self.use_ordinary_part(number);
-        self.allocate_somehow(Request { pools: PoolId::ordinary(number), ..request })
+        Ok(Request { pools: PoolId::ordinary(number), ..request })
     }
 
     pub fn is_rdma_capable(&self, number: PoolNumber) -> bool {

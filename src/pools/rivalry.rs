@@ -99,6 +99,7 @@ impl Pools {
         let Draws { last_stream, last_takeover } = self.draws;
         let count = self.backing.stats.allocation.all.allocated;
         if last_stream != stream
+            && !self.is_growing
             && self.has_cache(last_stream)
             && count.abs_diff(last_takeover) >= ALLOCATIONS_BETWEEN_TAKEOVERS
         {

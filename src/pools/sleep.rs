@@ -170,7 +170,7 @@ impl Pools {
         let outcome = batches.iter().try_for_each(|Batch { chain, chunks }| {
             let pool = self.blocks.map().value(*chain).pool;
             let placements = chunks.iter().map(|&span| Placement { span, from: None });
-            self.backing.place(&Vec::from_iter(placements), self.tenant(pool))?;
+            self.backing.place(placements.collect(), self.tenant(pool))?;
             placed += 1;
             self.count_held(pool, chunks.iter().map(|chunk| chunk.len() as isize).sum());
             if let Some(nap) = &mut self.private[pool.id().number()].nap {

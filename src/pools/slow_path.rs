@@ -2,18 +2,26 @@
 
 use super::blocks::PoolId;
 use super::grow::Effort;
+use super::growth::{Grown, Growth};
 use super::site::Site;
 use super::{Grant, Pools, Progress, Request};
 use crate::backend::Backend;
-use crate::driver::Outcome;
+use crate::backing::Kind;
+use crate::driver::{ChunkFlags, Outcome};
 use crate::error::{Error, LimitedPool, OutOfMemory, Result, code};
 use crate::snapshot::Action;
 use crate::streams::StreamId;
 use crate::units::MAX_BYTES;
 
+pub(crate) enum Start {
+    Ended(Progress),
+    /// To be run, with or without the lock, and given to [`Pools::resume_slowly`].
+    Growing(Box<Growth>),
+}
+
 impl Pools {
     /// Serves a request that the fast path could not.
-    pub fn allocate_slowly(&mut self, request: Request) -> Result<Progress> {
+    pub fn start_slowly(&mut self, request: Request) -> Result<Start> {
         let request @ Request { bytes, stream, pools, .. } = self.rounded(request);
         let passes_own_limit = self.private.of(pools).is_some_and(|pool| {
             pool.terms
@@ -25,15 +33,64 @@ impl Pools {
         }
 
         self.collect_all(Some(stream))?;
-        let created = self.backing.stats.chunks.created;
-        if let Some(grant) = self.allocate_without_waiting(request)? {
-            // A fence breaks a cache up, so there is none until the others' memory has been missed.
-            if self.backing.stats.chunks.created > created {
-                self.fence_caches(Some(stream).filter(|_| !self.has_unmovable_cache(request)));
-            }
-            return Ok(Progress::Done(grant));
+        let effort = self.choose_effort(request)?;
+        let found = match effort {
+            Effort::Thrifty => self.allocate_from_cache(request).or_else(|| self.borrow(request)),
+            _ => self.allocate_in_place(request),
+        };
+        if let Some(grant) = found {
+            return Ok(Start::Ended(Progress::Done(grant)));
         }
 
+        let created = self.backing.stats.chunks.created;
+        let grown = match self.backing.kind {
+            // A pool with flags may need several tries.
+            Kind::Vmm { granule } if self.private.flags(pools) == ChunkFlags::default() => {
+                match self.begin_growth(request, effort, granule) {
+                    Ok(Some(growth)) => return Ok(Start::Growing(growth)),
+                    other => other.map(|_| None),
+                }
+            }
+            Kind::Vmm { .. } => self.grow(request, effort),
+            Kind::Fallback { .. } => {
+                // A segment can't be made of idle ones, so they go first.
+                self.collect_garbage(stream, request.len());
+                self.grow(request, effort)
+            }
+        };
+        self.after_growth(request, grown, created).map(Start::Ended)
+    }
+
+    pub fn resume_slowly(&mut self, grown: Grown) -> Result<Progress> {
+        let (request, created) = (grown.0.request, self.backing.stats.chunks.created);
+        let grown = self.end_growth(grown).map(Some);
+        self.after_growth(request, grown, created)
+    }
+
+    /// `created` is the count of chunks before it.
+    fn after_growth(
+        &mut self,
+        request: Request,
+        grown: Outcome<Option<Grant>>,
+        created: u64,
+    ) -> Result<Progress> {
+        let (stream, grown) = (request.stream, unless_short(grown)?);
+        if grown.is_some() {
+            self.policy.note_live(self.in_use());
+            self.collect_garbage(stream, 0);
+        }
+        let Some(grant) = grown.or_else(|| self.allocate_in_place(request)) else {
+            return self.allocate_when_short(request);
+        };
+        // A fence breaks a cache up, so there is none until the others' memory has been missed.
+        if self.backing.stats.chunks.created > created {
+            self.fence_caches(Some(stream).filter(|_| !self.has_unmovable_cache(request)));
+        }
+        Ok(Progress::Done(grant))
+    }
+
+    fn allocate_when_short(&mut self, request: Request) -> Result<Progress> {
+        let Request { bytes, stream, pools, .. } = request;
         self.was_short = true;
         self.collect(stream)?;
         let only = self.is_short_by_own_limit(request)?.then(|| pools.number());
@@ -57,39 +114,26 @@ impl Pools {
         std::mem::take(&mut self.was_short)
     }
 
-    /// The fast path, and then the slow one.
+    /// The fast path and then the slow one, with the lock held throughout.
     pub(super) fn allocate_somehow(&mut self, request: Request) -> Result<Progress> {
-        let cached = self.allocate_cached(request).map(Progress::Done);
-        cached.map_or_else(|| self.allocate_slowly(request), Ok)
+        if let Some(grant) = self.allocate_cached(request) {
+            return Ok(Progress::Done(grant));
+        }
+        match self.start_slowly(request)? {
+            Start::Ended(progress) => Ok(progress),
+            Start::Growing(growth) => self.resume_slowly(growth.run()),
+        }
     }
 
-    fn allocate_without_waiting(&mut self, request: Request) -> Outcome<Option<Grant>> {
-        let (stream, is_vmm) = (request.stream, self.backing.kind.backend() == Backend::Vmm);
-        self.note_draw(stream);
+    fn choose_effort(&mut self, request: Request) -> Outcome<Effort> {
+        self.note_draw(request.stream);
         self.inherit(request);
         if self.must_be_thrifty(request) {
             // If it is idle, it is in nobody's way.
-            self.collect(stream)?;
+            self.collect(request.stream)?;
         }
-        let is_thrifty = is_vmm && self.must_be_thrifty(request);
-        let (found, effort) = if is_thrifty {
-            (self.allocate_from_cache(request).or_else(|| self.borrow(request)), Effort::Thrifty)
-        } else {
-            (self.allocate_in_place(request), Effort::Usual)
-        };
-        if found.is_some() {
-            return Ok(found);
-        }
-        // A fallback segment can't be made of idle ones, so there they go first.
-        if !is_vmm {
-            self.collect_garbage(stream, request.len());
-        }
-        let grown = unless_short(self.grow(request, effort))?;
-        if grown.is_some() {
-            self.policy.note_live(self.in_use());
-            self.collect_garbage(stream, 0);
-        }
-        Ok(grown.or_else(|| self.allocate_in_place(request)))
+        let is_vmm = self.backing.kind.backend() == Backend::Vmm;
+        Ok(if is_vmm && self.must_be_thrifty(request) { Effort::Thrifty } else { Effort::Usual })
     }
 
     /// Whether the stream has cached chunks that it can have for this request only once they are idle.

@@ -168,7 +168,7 @@ impl Storage {
             // stream waits for it.
             let raw = if StreamOwner::is_thread_exiting() { RawStream::LEGACY } else { key.raw };
             let user = self.allocator().open_default_stream(raw);
-            self.allocator().lock().record_stream(self.block.id(), user.id);
+            self.allocator().lock_amid_growth().record_stream(self.block.id(), user.id);
         }
         if !stream.context().is_event_tracking() {
             let is_recorded = is_lasting || is_ours && self.record_if_known(key);
@@ -309,7 +309,7 @@ impl Drop for Storage {
         let events = self.visits.take_events().map(|event| adopt(allocator.open_device(), event));
         let unfinished = events.filter(|event| event.has_passed() != Ok(true));
         let unfinished: Vec<_> = unfinished.map(Into::into).collect();
-        match allocator.lock_to_release() {
+        match allocator.lock_to_free() {
             Some(mut pools) if unfinished.is_empty() => pools.free(self.block.id()),
             Some(mut pools) => pools.free_after(self.block.id(), unfinished),
             None => {}

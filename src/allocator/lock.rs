@@ -1,0 +1,135 @@
+//! The lock on the pools, and the turn that lets a growth give it up for the driver's calls.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::PoisonError;
+use std::time::Duration;
+use std::{hint, panic};
+
+use super::Allocator;
+use crate::driver::cuda::{is_forked, require_parent};
+use crate::error::Result;
+use crate::pools::Pools;
+use crate::sync::{Mutex, MutexGuard, thread};
+
+const USE: &str = "it used the allocator that it observes";
+const DROP: &str = "it dropped something of the allocator's, which is now leaked";
+
+/// Passing the pools to another core costs as much as dozens of operations. So a thread that finds
+/// the lock taken stays away for longer and longer, and busy threads get it in long runs.
+const SPINS: [u32; 3] = [32, 128, 512];
+const NAP: Duration = Duration::from_micros(50);
+/// After this many it waits to be woken, which costs the holder a system call.
+const NAPS: usize = if cfg!(shuttle) { 0 } else { 40 };
+
+type Guard<'a> = MutexGuard<'a, Pools>;
+
+/// The lock, with the right to begin a growth.
+pub(crate) struct Turn<'a> {
+    allocator: &'a Allocator,
+    /// `None` only inside [`Self::without_lock`].
+    pools: Option<Guard<'a>>,
+    _turn: MutexGuard<'a, ()>,
+}
+
+impl Turn<'_> {
+    pub fn without_lock<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.pools = None;
+        let outcome = work();
+        self.pools = Some(self.allocator.lock_amid_growth());
+        outcome
+    }
+}
+
+impl Deref for Turn<'_> {
+    type Target = Pools;
+
+    fn deref(&self) -> &Pools {
+        self.pools.as_ref().expect("the lock is back")
+    }
+}
+
+impl DerefMut for Turn<'_> {
+    fn deref_mut(&mut self) -> &mut Pools {
+        self.pools.as_mut().expect("the lock is back")
+    }
+}
+
+impl Allocator {
+    /// Takes the lock for the first time in a call that can fail.
+    pub(crate) fn enter(&self) -> Result<Guard<'_>> {
+        require_parent().map(|()| self.lock())
+    }
+
+    /// It waits for the end of a growth, as all do that don't say otherwise.
+    pub(crate) fn lock(&self) -> Guard<'_> {
+        self.after_growth(self.lock_amid_growth())
+    }
+
+    /// Only for reading, and for what [a growth allows](crate::pools::Pools::is_growing).
+    #[inline]
+    pub(crate) fn lock_amid_growth(&self) -> Guard<'_> {
+        self.lock_unless_observing(USE).unwrap_or_else(|| stop_observer())
+    }
+
+    /// For a destructor, which must not unwind. With `None`, what it would give back is leaked.
+    pub(crate) fn lock_to_release(&self) -> Option<Guard<'_>> {
+        self.lock_to_free().map(|pools| self.after_growth(pools))
+    }
+
+    /// The same amid a growth.
+    #[inline]
+    pub(crate) fn lock_to_free(&self) -> Option<Guard<'_>> {
+        if is_forked() { None } else { self.lock_unless_observing(DROP) }
+    }
+
+    pub(super) fn take_turn(&self) -> Turn<'_> {
+        if self.is_observing(USE) {
+            stop_observer();
+        }
+        let _turn = wait_for(&self.0.turn);
+        Turn { allocator: self, pools: Some(self.lock_amid_growth()), _turn }
+    }
+
+    fn after_growth<'a>(&'a self, pools: Guard<'a>) -> Guard<'a> {
+        if !pools.is_growing() {
+            return pools;
+        }
+        drop(pools);
+        let _turn = wait_for(&self.0.turn);
+        self.lock_amid_growth()
+    }
+
+    #[inline]
+    fn lock_unless_observing(&self, offence: &'static str) -> Option<Guard<'_>> {
+        self.0.pools.try_lock().ok().or_else(|| self.wait_for_lock(offence))
+    }
+
+    #[cold]
+    fn wait_for_lock(&self, offence: &'static str) -> Option<Guard<'_>> {
+        if self.is_observing(offence) {
+            return None;
+        }
+        let spins = SPINS.into_iter().map(|count| (0..count).for_each(|_| hint::spin_loop()));
+        let mut pauses = spins.chain((0..NAPS).map(|_| thread::sleep(NAP)));
+        let pools = &self.0.pools;
+        Some(pauses.find_map(|()| pools.try_lock().ok()).unwrap_or_else(|| wait_for(pools)))
+    }
+
+    /// A thread that is inside an observer has the lock, and would wait for itself.
+    fn is_observing(&self, offence: &'static str) -> bool {
+        let mut caller = self.0.observing.open();
+        let own = caller.as_mut().filter(|caller| caller.thread == thread::current().id());
+        own.map(|caller| caller.offence.get_or_insert(offence)).is_some()
+    }
+}
+
+/// An observer's panics are caught, so only a bug of ours could poison a lock.
+fn wait_for<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// This is caught where the observer was called.
+#[cold]
+fn stop_observer() -> ! {
+    panic::resume_unwind(Box::new(USE))
+}
