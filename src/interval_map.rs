@@ -10,7 +10,7 @@ use crate::units::{Address, Span};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct IntervalId(pub u32);
 
-/// Stands for no neighbour. It keeps a link at four bytes.
+/// Stands for no neighbour. It keeps a link at four bytes, and is past the end of the nodes.
 const END: IntervalId = IntervalId(u32::MAX);
 
 struct Node<V> {
@@ -22,13 +22,13 @@ struct Node<V> {
 
 pub(crate) struct IntervalMap<V> {
     nodes: Vec<Node<V>>,
-    /// Nodes to use again. Their spans are empty.
-    spare: Vec<IntervalId>,
+    /// The first of the nodes to use again. Their spans are empty, and `above` links them.
+    spare: IntervalId,
 }
 
 impl<V: Copy> IntervalMap<V> {
     pub fn new() -> Self {
-        Self { nodes: Vec::new(), spare: Vec::new() }
+        Self { nodes: Vec::new(), spare: END }
     }
 
     /// Adds a chain of one interval.
@@ -53,8 +53,8 @@ impl<V: Copy> IntervalMap<V> {
     }
 
     #[inline]
-    pub fn set_value(&mut self, id: IntervalId, value: V) {
-        self.node_mut(id).value = value;
+    pub fn value_mut(&mut self, id: IntervalId) -> &mut V {
+        &mut self.node_mut(id).value
     }
 
     #[inline]
@@ -67,6 +67,14 @@ impl<V: Copy> IntervalMap<V> {
         Some(self.node(id).above).filter(|&link| link != END)
     }
 
+    /// Those of the neighbours below and above.
+    #[inline(always)]
+    pub fn values_beside(&self, id: IntervalId) -> [Option<&V>; 2] {
+        let &Node { below, above, .. } = self.node(id);
+        let value = |link: IntervalId| self.nodes.get(link.0 as usize).map(|node| &node.value);
+        [value(below), value(above)]
+    }
+
     pub fn is_whole_chain(&self, id: IntervalId) -> bool {
         self.below(id).is_none() && self.above(id).is_none()
     }
@@ -77,9 +85,9 @@ impl<V: Copy> IntervalMap<V> {
         let &Node { span, above, value, .. } = self.node(id);
         debug_assert!(span.start < at && at < span.end);
         let upper = self.store(Node { span: Span { start: at, ..span }, below: id, above, value });
-        self.node_mut(id).span.end = at;
-        self.link(id, upper);
-        self.link(upper, above);
+        let lower = self.node_mut(id);
+        (lower.span.end, lower.above) = (at, upper);
+        self.set_below(above, upper);
         upper
     }
 
@@ -88,9 +96,10 @@ impl<V: Copy> IntervalMap<V> {
     pub fn merge(&mut self, lower: IntervalId, upper: IntervalId) {
         debug_assert_eq!(self.above(lower), Some(upper));
         let &Node { span, above, .. } = self.node(upper);
-        self.node_mut(lower).span.end = span.end;
-        self.link(lower, above);
         self.discard(upper);
+        let node = self.node_mut(lower);
+        (node.span.end, node.above) = (span.end, above);
+        self.set_below(above, lower);
     }
 
     /// Every interval, in no order.
@@ -100,29 +109,34 @@ impl<V: Copy> IntervalMap<V> {
     }
 
     #[inline]
-    fn link(&mut self, lower: IntervalId, upper: IntervalId) {
-        self.node_mut(lower).above = upper;
-        if upper != END {
-            self.node_mut(upper).below = lower;
+    fn set_below(&mut self, link: IntervalId, below: IntervalId) {
+        if let Some(node) = self.nodes.get_mut(link.0 as usize) {
+            node.below = below;
         }
     }
 
     #[inline(always)]
     fn store(&mut self, node: Node<V>) -> IntervalId {
-        if let Some(id) = self.spare.pop() {
-            *self.node_mut(id) = node;
-            return id;
+        if self.spare.0 as usize >= self.nodes.len() {
+            self.add_spare(node.value);
         }
-        self.nodes.push(node);
+        let id = self.spare;
+        self.spare = std::mem::replace(self.node_mut(id), node).above;
+        id
+    }
+
+    #[cold]
+    fn add_spare(&mut self, value: V) {
         // The ids last for 2 TiB of the smallest blocks.
-        IntervalId((self.nodes.len() - 1) as u32)
+        self.spare = IntervalId(self.nodes.len() as u32);
+        self.nodes.push(Node { span: Span::at(Address(0), 0), below: END, above: END, value });
     }
 
     #[inline]
     fn discard(&mut self, id: IntervalId) {
-        let span = &mut self.node_mut(id).span;
-        span.end = span.start;
-        self.spare.push(id);
+        let next = std::mem::replace(&mut self.spare, id);
+        let node = self.node_mut(id);
+        (node.span.end, node.above) = (node.span.start, next);
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use crate::backing::Mailbox;
 use crate::error::{Error, Result};
 use crate::observer::Observer;
 use crate::snapshot::{Snapshot, with_label};
-use crate::stats::{Gauge, Stats};
+use crate::stats::Stats;
 
 impl Allocator {
     /// The counters. Reading them costs the same at any size, and calls no driver.
@@ -20,16 +20,12 @@ impl Allocator {
 
     /// Sets the peak of every statistic to its current value.
     pub fn reset_peak_stats(&self) {
-        let mut pools = self.lock();
-        pools.stats_mut().reset_peaks();
-        pools.pool_gauges_mut().for_each(Gauge::reset_peak);
+        self.lock().reset_peaks();
     }
 
     /// Sets every total to 0: each gauge's `allocated` and `freed`, the counts and the time.
     pub fn reset_accumulated_stats(&self) {
-        let mut pools = self.lock();
-        pools.stats_mut().reset_totals();
-        pools.pool_gauges_mut().for_each(Gauge::reset_totals);
+        self.lock().reset_totals();
     }
 
     /// Every segment and block, and the [history](super::Builder::history). It calls no driver.
@@ -41,7 +37,7 @@ impl Allocator {
     /// and show as frames in a snapshot. With no history, the label is not even formatted.
     #[track_caller]
     pub fn labelled<T>(&self, label: impl Display, work: impl FnOnce() -> T) -> T {
-        if !self.0.has_history.load(Ordering::Relaxed) {
+        if !self.has_history() {
             return work();
         }
         with_label(label.to_string(), Location::caller(), work)
@@ -52,6 +48,11 @@ impl Allocator {
     /// When the result or the allocator is dropped, it hears that all is going, and is dropped too.
     pub fn observe(&self, observer: impl Observer) -> Registration {
         self.register_observer(Box::new(observer), None)
+    }
+
+    #[inline]
+    pub(crate) fn has_history(&self) -> bool {
+        self.0.has_history.load(Ordering::Relaxed)
     }
 
     pub(super) fn register_observer(

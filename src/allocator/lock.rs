@@ -66,7 +66,7 @@ impl Allocator {
     }
 
     /// Only for reading, and for what [a growth allows](crate::pools::Pools::is_growing).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock_amid_growth(&self) -> Guard<'_> {
         self.lock_unless_observing(USE).unwrap_or_else(|| stop_observer())
     }
@@ -77,7 +77,7 @@ impl Allocator {
     }
 
     /// The same amid a growth.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock_to_free(&self) -> Option<Guard<'_>> {
         if is_forked() { None } else { self.lock_unless_observing(DROP) }
     }
@@ -99,7 +99,7 @@ impl Allocator {
         self.lock_amid_growth()
     }
 
-    #[inline]
+    #[inline(always)]
     fn lock_unless_observing(&self, offence: &'static str) -> Option<Guard<'_>> {
         self.0.pools.try_lock().ok().or_else(|| self.wait_for_lock(offence))
     }
@@ -109,10 +109,16 @@ impl Allocator {
         if self.is_observing(offence) {
             return None;
         }
-        let spins = SPINS.into_iter().map(|count| (0..count).for_each(|_| hint::spin_loop()));
-        let mut pauses = spins.chain((0..NAPS).map(|_| thread::sleep(NAP)));
-        let pools = &self.0.pools;
-        Some(pauses.find_map(|()| pools.try_lock().ok()).unwrap_or_else(|| wait_for(pools)))
+        for round in 0..SPINS.len() + NAPS {
+            match SPINS.get(round) {
+                Some(&count) => (0..count).for_each(|_| hint::spin_loop()),
+                None => thread::sleep(NAP),
+            }
+            if let Ok(pools) = self.0.pools.try_lock() {
+                return Some(pools);
+            }
+        }
+        Some(wait_for(&self.0.pools))
     }
 
     /// A thread that is inside an observer has the lock, and would wait for itself.

@@ -153,7 +153,6 @@ impl Allocator {
     ///
     /// If none is recorded, its own stream can reuse the memory at once. The only error is
     /// [`Error::ForeignBlock`].
-    #[inline]
     pub fn free(&self, block: Block) -> Result<()> {
         if !self.owns(&block) {
             return Err(Error::ForeignBlock(block));
@@ -231,6 +230,7 @@ impl Allocator {
         block.allocator == self.0.id
     }
 
+    #[inline]
     pub(crate) fn open_device(&self) -> &Arc<Device> {
         &self.0.device
     }
@@ -276,7 +276,6 @@ impl Allocator {
         Ok(align.max(BLOCK_ALIGN))
     }
 
-    #[inline]
     fn allocate_checked(
         &self,
         bytes: usize,
@@ -284,11 +283,10 @@ impl Allocator {
         stream: &Stream,
         pool: Option<PoolNumber>,
     ) -> Result<Block> {
-        let allocator = self.0.id;
         let Some(request) = self.request(bytes, align, stream)? else {
-            return Ok(Block { address: Address(0), len: 0, slot: 0, allocator });
+            return Ok(self.block(Grant { id: IntervalId(0), address: Address(0) }, 0));
         };
-        let Grant { id, address } = if self.0.device.is_capturing(stream.key.raw)? {
+        let grant = if self.0.device.is_capturing(stream.key.raw)? {
             let capture = self.0.device.capture_id(stream.key.raw)?;
             let capture = capture.ok_or(Error::Capture("an earlier call has broken it"))?;
             self.persist(|pools| pools.allocate_captured(request, capture, pool))?
@@ -298,7 +296,12 @@ impl Allocator {
             drop(pools);
             cached?.map_or_else(|| self.allocate_slowly(request, pool), Ok)?
         };
-        Ok(Block { address, len: bytes, slot: id.0, allocator })
+        Ok(self.block(grant, bytes))
+    }
+
+    #[inline]
+    pub(crate) fn block(&self, Grant { id, address }: Grant, len: usize) -> Block {
+        Block { address, len, slot: id.0, allocator: self.0.id }
     }
 }
 

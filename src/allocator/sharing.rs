@@ -8,6 +8,7 @@ use crate::description::Description;
 use crate::driver::{BorrowedDescriptor, Descriptor};
 use crate::error::{Error, Result};
 use crate::interval_map::IntervalId;
+use crate::pools::Pools;
 use crate::streams::Fence;
 use crate::units::Address;
 
@@ -63,9 +64,13 @@ impl Allocator {
         if block.is_empty() {
             return Err(Error::NotExportable("it is empty"));
         }
-        let (description, descriptors) = self.enter()?.export(block.id())?;
+        self.export_from(&mut *self.enter()?, block.id())
+    }
+
+    pub(crate) fn export_from(&self, pools: &mut Pools, block: IntervalId) -> Result<Export> {
+        let (description, descriptors) = pools.export(block)?;
         let (allocator, description) = (self.clone(), description.to_string());
-        Ok(Export { allocator, block: block.id(), description, descriptors })
+        Ok(Export { allocator, block, description, descriptors })
     }
 
     /// Maps an [`Export`] of this device, for work on `stream`. The descriptors must be in the order

@@ -87,7 +87,7 @@ impl Pool {
 
     #[inline]
     pub fn class(self) -> SizeClass {
-        if self == self.id().small() { SizeClass::Small } else { SizeClass::Large }
+        if self.0.is_multiple_of(2) { SizeClass::Small } else { SizeClass::Large }
     }
 
     /// The pool of the same class in another pair.
@@ -101,14 +101,14 @@ pub(super) type Epoch = u32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
-    /// Addresses with no memory behind them.
-    Hole,
     /// A block that its owner has not freed.
     Live(StreamId),
     /// The same, with [ties](super::ties) to other streams or to graphs.
     Tied(StreamId),
     /// Freed, and out of use until all its ties have ended.
     Pending,
+    /// Addresses with no memory behind them.
+    Hole,
     /// Freed on this stream, whose queued work may still use it. Only that stream may reuse it.
     /// In the memory of graphs that is the work of the open capture.
     Cached(StreamId, Epoch),
@@ -143,6 +143,40 @@ pub(super) struct Label {
     pub pool: Pool,
     pub state: State,
     pub chain: ChainId,
+}
+
+/// An interval as it is now.
+#[derive(Clone, Copy)]
+pub(super) struct View {
+    pub id: IntervalId,
+    pub span: Span,
+    pub label: Label,
+    /// For the addresses just below and above it.
+    pub is_free_beside: [bool; 2],
+}
+
+impl View {
+    #[inline(always)]
+    fn of(map: &IntervalMap<Label>, id: IntervalId) -> Self {
+        let is_free = |label: Option<&Label>| label.is_some_and(|it| !it.state.is_taken());
+        let [below, above] = map.values_beside(id);
+        let is_free_beside = [is_free(below), is_free(above)];
+        Self { id, span: map.span(id), label: map.value(id), is_free_beside }
+    }
+}
+
+/// A free block that is large enough.
+#[derive(Clone, Copy)]
+pub(super) struct Fit {
+    pub entry: Entry,
+    row: usize,
+}
+
+impl Fit {
+    #[inline]
+    pub fn is_idle(self) -> bool {
+        self.row == IDLE_ROW
+    }
 }
 
 /// Gives a new state to a span that only indexed intervals cover.
@@ -242,15 +276,40 @@ impl Blocks {
 
     /// The best fit among the free blocks that `stream` may use.
     #[inline(always)]
-    pub fn best_fit(&self, pool: Pool, stream: StreamId, len: usize) -> Option<Entry> {
-        let own = self.cached(pool, stream).best_fit(len);
+    pub fn best_fit(&self, pool: Pool, stream: StreamId, len: usize) -> Option<Fit> {
+        let own = self.best_cached_fit(pool, stream, len);
         if self.idle(pool).is_empty() {
             return own;
         }
-        match (own, self.idle(pool).best_fit(len)) {
-            (Some(own), Some(idle)) => Some(own.min(idle)),
-            (own, idle) => own.or(idle),
+        match self.idle(pool).best_fit(len) {
+            Some(entry) if own.is_none_or(|own| entry < own.entry) => {
+                Some(Fit { entry, row: IDLE_ROW })
+            }
+            _ => own,
         }
+    }
+
+    /// The same, clear of the idle blocks.
+    #[inline(always)]
+    pub fn best_cached_fit(&self, pool: Pool, stream: StreamId, len: usize) -> Option<Fit> {
+        Some(Fit { entry: self.cached(pool, stream).best_fit(len)?, row: stream_row(stream) })
+    }
+
+    /// Makes a live block of the first `len` bytes of a fit. It is the short form of [`Self::take`].
+    #[inline(always)]
+    pub fn take_start(&mut self, pool: Pool, fit: Fit, len: usize, stream: StreamId) -> View {
+        let Entry { id, start, .. } = fit.entry;
+        let index = &mut self.rows.0[pool.0 as usize][fit.row];
+        index.remove(fit.entry);
+        let mut view = View::of(&self.map, id);
+        if len < fit.entry.len {
+            let rest = Entry { len: fit.entry.len - len, start: start + len, id };
+            index.insert(Entry { id: self.map.split(id, rest.start), ..rest });
+            view.is_free_beside[1] = true;
+        }
+        (view.span, view.label.state) = (Span::at(start, len), State::Live(stream));
+        self.map.value_mut(id).state = view.label.state;
+        view
     }
 
     /// Adds a reservation or a fallback segment. The id stays with its lowest interval for good.
@@ -295,20 +354,15 @@ impl Blocks {
         self.chains[self.map.value(near).chain].add_unit(unit);
     }
 
-    /// Counts a block that becomes active or stops being so. `is_uncounted` is for the addresses
-    /// below and above it, which then pass for free.
     #[inline(always)]
-    pub fn count_pins(
-        &mut self,
-        id: IntervalId,
-        is_active: bool,
-        is_uncounted: [bool; 2],
-    ) -> Pinned {
-        let map = &self.map;
-        let is_free = |id: Option<IntervalId>| id.is_some_and(|id| !map.value(id).state.is_taken());
-        let is_free_beside =
-            [is_uncounted[0] || is_free(map.below(id)), is_uncounted[1] || is_free(map.above(id))];
-        self.chains[map.value(id).chain].count(map.span(id), is_active, is_free_beside)
+    pub fn view(&self, id: IntervalId) -> View {
+        View::of(&self.map, id)
+    }
+
+    /// Counts a block that becomes active or stops being so.
+    #[inline(always)]
+    pub fn count_pins(&mut self, block: View, is_active: bool) -> Pinned {
+        self.chains[block.label.chain].count(block.span, is_active, block.is_free_beside)
     }
 
     /// The intervals from `lowest` up.
@@ -323,7 +377,7 @@ impl Blocks {
         for id in self.chain(lowest).collect::<Vec<_>>() {
             self.unindex(id);
             let label = Label { pool, ..self.map.value(id) };
-            self.map.set_value(id, label);
+            *self.map.value_mut(id) = label;
             if let Some(index) = self.rows.index_for(label) {
                 index.insert(Entry::new(id, self.map.span(id)));
             }
@@ -333,7 +387,6 @@ impl Blocks {
     /// Cuts `span` out of one indexed interval, and gives it a state that has no index.
     ///
     /// No id becomes invalid: `id` stays with the lowest part.
-    #[inline(always)]
     pub fn take(&mut self, mut id: IntervalId, span: Span, state: State) -> IntervalId {
         let (whole, label) = (self.map.span(id), self.map.value(id));
         if let Some(index) = self.rows.index_for(label) {
@@ -347,25 +400,30 @@ impl Blocks {
                 index.insert(Entry::new(above, Span { start: span.end, ..whole }));
             }
         }
-        self.map.set_value(id, Label { state, ..label });
+        self.map.value_mut(id).state = state;
         id
     }
 
     /// Changes an interval's state, merges it with neighbours in the same state, and gives its id.
     ///
     /// Only the ids of the intervals that merge can become invalid.
-    #[inline(always)]
-    pub fn set_state(&mut self, mut id: IntervalId, state: State) -> IntervalId {
+    pub fn set_state(&mut self, id: IntervalId, state: State) -> IntervalId {
         self.unindex(id);
-        let label = Label { state, ..self.map.value(id) };
+        self.put(id, Label { state, ..self.map.value(id) })
+    }
+
+    /// The same for an interval that is in no index.
+    #[inline(always)]
+    pub fn put(&mut self, mut id: IntervalId, label: Label) -> IntervalId {
         let Self { map, rows, .. } = self;
-        map.set_value(id, label);
+        map.value_mut(id).state = label.state;
         let Some(index) = rows.index_for(label) else { return id };
-        if let Some(above) = map.above(id).filter(|&above| map.value(above) == label) {
+        let joins = map.values_beside(id).map(|it| it.is_some_and(|it| it.state == label.state));
+        if let Some(above) = map.above(id).filter(|_| joins[1]) {
             index.remove(Entry::new(above, map.span(above)));
             map.merge(id, above);
         }
-        if let Some(below) = map.below(id).filter(|&below| map.value(below) == label) {
+        if let Some(below) = map.below(id).filter(|_| joins[0]) {
             index.remove(Entry::new(below, map.span(below)));
             map.merge(below, id);
             id = below;

@@ -1,15 +1,16 @@
 //! The moments of a block's life, and of a chunk's, that the statistics and the history count.
 
 use super::Pools;
-use super::blocks::{Label, Pool, PoolNumber, State};
+use super::blocks::{Label, Pool, PoolNumber, State, View};
 use crate::interval_map::IntervalId;
 use crate::snapshot::Action;
-use crate::stats::{Breakdown, Gauge, PoolStats, Stats};
+use crate::stats::{Breakdown, Gauge, Meter, PoolStats, Stats, Tally};
 use crate::streams::StreamId;
 
-/// What the statistics leave out.
+/// What the backing's statistics leave out.
 #[derive(Default)]
 pub(super) struct Books {
+    pub tally: Tally,
     /// By interval, for the active ones.
     requested: Vec<usize>,
     /// The sum of that over the live ones.
@@ -19,10 +20,22 @@ pub(super) struct Books {
     pinned_in_kept: usize,
 }
 
+/// What is counted of an active block.
+#[derive(Clone, Copy)]
+pub(super) struct Posting {
+    pub block: View,
+    requested: usize,
+}
+
 impl Books {
     #[inline]
     pub fn requested(&self, id: IntervalId) -> usize {
         self.requested[id.0 as usize]
+    }
+
+    #[cold]
+    fn extend_to(&mut self, id: IntervalId, requested: usize) {
+        self.requested.resize(id.0 as usize + 1, requested);
     }
 
     fn count_in_kept(&mut self, active: isize, pinned: isize) {
@@ -33,7 +46,7 @@ impl Books {
 
 impl Pools {
     pub fn stats(&self) -> Stats {
-        let stats = &self.backing.stats;
+        let stats = self.books.tally.with(&self.backing.stats);
         let (requested, kept) = (self.books.live_requested, self.free_but_kept());
         let partly_used = stats.inactive_split_bytes.all.current - self.books.pinned_in_kept;
         let breakdown = Breakdown {
@@ -44,7 +57,11 @@ impl Pools {
             kept,
             cache: self.physical() - stats.active_bytes.all.current - partly_used - kept,
         };
-        Stats { breakdown, ..*stats }
+        Stats { breakdown, ..stats }
+    }
+
+    pub fn requested(&self, id: IntervalId) -> usize {
+        self.books.requested(id)
     }
 
     pub fn stats_mut(&mut self) -> &mut Stats {
@@ -55,7 +72,19 @@ impl Pools {
         &mut self.private[number].stats
     }
 
-    pub fn pool_gauges_mut(&mut self) -> impl Iterator<Item = &mut Gauge> {
+    pub fn reset_peaks(&mut self) {
+        self.books.tally.reset_peaks();
+        self.backing.stats.reset_peaks();
+        self.pool_gauges_mut().for_each(Gauge::reset_peak);
+    }
+
+    pub fn reset_totals(&mut self) {
+        self.books.tally.reset_totals();
+        self.backing.stats.reset_totals();
+        self.pool_gauges_mut().for_each(Gauge::reset_totals);
+    }
+
+    fn pool_gauges_mut(&mut self) -> impl Iterator<Item = &mut Gauge> {
         self.private.all_mut().flat_map(|pool| pool.stats.each_mut()).map(|(_, gauge)| gauge)
     }
 
@@ -63,36 +92,40 @@ impl Pools {
         self.backing.stats.kept_bytes.current - self.books.active_in_kept
     }
 
+    #[inline(always)]
+    pub(super) fn posting(&self, id: IntervalId) -> Posting {
+        Posting { block: self.blocks.view(id), requested: self.books.requested(id) }
+    }
+
     /// The interval has just become live.
     #[inline(always)]
-    pub(super) fn count_allocation(&mut self, id: IntervalId, bytes: usize, stream: StreamId) {
-        let (slot, requested) = (id.0 as usize, &mut self.books.requested);
-        if requested.len() <= slot {
-            requested.resize(slot + 1, 0);
+    pub(super) fn count_allocation(&mut self, block: View, requested: usize, stream: StreamId) {
+        match self.books.requested.get_mut(block.id.0 as usize) {
+            Some(slot) => *slot = requested,
+            None => self.books.extend_to(block.id, requested),
         }
-        requested[slot] = bytes;
-        self.count_life(id, stream, true);
-        self.count_activity(id, true, [false; 2]);
+        self.count_life(Posting { block, requested }, stream, true);
+        self.count_activity(Posting { block, requested }, true);
         if self.backing.history.is_on() {
-            self.note(Action::Alloc, id, self.streams.handle(stream));
+            self.note(Action::Alloc, block.id, self.streams.handle(stream));
         }
     }
 
     /// Its owner has freed the block, which is awake.
     #[inline(always)]
-    pub(super) fn count_free(&mut self, id: IntervalId, stream: StreamId) {
-        self.count_life(id, stream, false);
+    pub(super) fn count_free(&mut self, posting: Posting, stream: StreamId) {
+        self.count_life(posting, stream, false);
         if self.backing.history.is_on() {
-            self.note(Action::FreeRequested, id, self.streams.handle(stream));
+            self.note(Action::FreeRequested, posting.block.id, self.streams.handle(stream));
         }
     }
 
     /// The block is about to become reusable. `handle` gives that of its stream.
     #[inline(always)]
-    pub(super) fn count_completion(&mut self, id: IntervalId, handle: impl Fn(&Self) -> u64) {
-        self.count_activity(id, false, [false; 2]);
+    pub(super) fn count_completion(&mut self, posting: Posting, handle: impl Fn(&Self) -> u64) {
+        self.count_activity(posting, false);
         if self.backing.history.is_on() {
-            self.note(Action::FreeCompleted, id, handle(self));
+            self.note(Action::FreeCompleted, posting.block.id, handle(self));
         }
     }
 
@@ -101,10 +134,13 @@ impl Pools {
     pub(super) fn count_sleep(&mut self, id: IntervalId, wakes: bool) {
         let (len, sign) = (self.blocks.map().span(id).len() as isize, if wakes { 1 } else { -1 });
         self.count_sleeping_bytes(id, -sign);
-        self.count_activity(id, wakes, [!wakes, wakes]);
+        // The neighbour whose turn has come, or is yet to come, is not counted.
+        let mut posting = self.posting(id);
+        posting.block.is_free_beside[usize::from(wakes)] = true;
+        self.count_activity(posting, wakes);
         let (handle, is_live) = match self.blocks.map().value(id).state {
             State::Live(owner) | State::Tied(owner) => {
-                self.count_life(id, owner, wakes);
+                self.count_life(posting, owner, wakes);
                 (self.streams.handle(owner), true)
             }
             _ => {
@@ -156,23 +192,25 @@ impl Pools {
     }
 
     #[inline(always)]
-    fn count_life(&mut self, id: IntervalId, stream: StreamId, is_live: bool) {
-        let (Label { pool, .. }, len) =
-            (self.blocks.map().value(id), self.blocks.map().span(id).len());
-        let (class, requested) = (pool.class(), self.books.requested(id));
-        let (appetite, stats) =
-            (&mut self.accounts[stream.0 as usize].appetite, &mut self.backing.stats);
+    fn count_life(
+        &mut self,
+        Posting { block, requested }: Posting,
+        stream: StreamId,
+        is_live: bool,
+    ) {
+        let (pool, len) = (block.label.pool, block.span.len());
+        let (appetite, books) = (&mut self.accounts[stream.0 as usize].appetite, &mut self.books);
         if is_live {
-            self.books.live_requested += requested;
             appetite.live += len;
             appetite.peak = appetite.peak.max(appetite.live);
-            stats.allocation.add(class, 1);
-            stats.allocated_bytes.add(class, len);
+            books.live_requested += requested;
+            books.tally.allocation.add(pool.class(), 1);
+            books.tally.allocated_bytes.add(pool.class(), len);
         } else {
-            self.books.live_requested -= requested;
             appetite.live -= len;
-            stats.allocation.sub(class, 1);
-            stats.allocated_bytes.sub(class, len);
+            books.live_requested -= requested;
+            books.tally.allocation.sub(pool.class(), 1);
+            books.tally.allocated_bytes.sub(pool.class(), len);
         }
         if pool.is_private() {
             self.count_private_life(pool, len, if is_live { 1 } else { -1 });
@@ -180,22 +218,19 @@ impl Pools {
     }
 
     #[inline(always)]
-    fn count_activity(&mut self, id: IntervalId, is_active: bool, is_uncounted: [bool; 2]) {
-        let (Label { pool, .. }, span) = (self.blocks.map().value(id), self.blocks.map().span(id));
-        let (class, sign) = (pool.class(), if is_active { 1 } else { -1 });
-        let pinned = self.blocks.count_pins(id, is_active, is_uncounted);
-        let stats = &mut self.backing.stats;
-        for (gauges, amount) in [
-            (&mut stats.active, 1),
-            (&mut stats.active_bytes, span.len()),
-            (&mut stats.requested_bytes, self.books.requested(id)),
-        ] {
-            if is_active { gauges.add(class, amount) } else { gauges.sub(class, amount) }
-        }
-        stats.inactive_split.change(class, sign * pinned.stretches);
-        stats.inactive_split_bytes.change(class, sign * pinned.bytes);
-        if pool.is_private() {
-            self.count_private_activity(id, pinned.bytes, sign);
+    fn count_activity(&mut self, Posting { block, requested }: Posting, is_active: bool) {
+        let (class, sign) = (block.label.pool.class(), if is_active { 1 } else { -1 });
+        let (pinned, tally) = (self.blocks.count_pins(block, is_active), &mut self.books.tally);
+        let count = |meter: &mut Meter, amount| {
+            if is_active { meter.add(class, amount) } else { meter.sub(class, amount) }
+        };
+        count(&mut tally.active, 1);
+        count(&mut tally.active_bytes, block.span.len());
+        count(&mut tally.requested_bytes, requested);
+        tally.inactive_split.add_signed(class, sign * pinned.stretches);
+        tally.inactive_split_bytes.add_signed(class, sign * pinned.bytes);
+        if block.label.pool.is_private() {
+            self.count_private_activity(block.id, pinned.bytes, sign);
         }
     }
 

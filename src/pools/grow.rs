@@ -123,6 +123,6 @@ impl Pools {
     /// Makes a block of a site that lacks no memory.
     pub(super) fn occupy(&mut self, Site { near, span, .. }: Site, request: Request) -> Grant {
         let ids = self.blocks.apply(&[Edit { near, span, state: State::Live(request.stream) }]);
-        self.grant(ids[0], request)
+        self.grant(self.blocks.view(ids[0]), request)
     }
 }

@@ -82,7 +82,7 @@ impl Pools {
         plan.moved.iter().for_each(|it| self.count_held(it.pool, -(it.span.len() as isize)));
         self.count_held(pool, plan.placements.iter().map(|it| it.span.len() as isize).sum());
         self.policy.note_growth(self.physical(), if pool.is_captured() { 0 } else { moved_bytes });
-        Ok(self.grant(near, request))
+        Ok(self.grant(self.blocks.view(near), request))
     }
 }
 

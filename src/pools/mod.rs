@@ -11,6 +11,7 @@ mod grow;
 mod growth;
 mod pins;
 mod plan;
+mod pointers;
 mod policy;
 mod pool_life;
 mod private;
@@ -29,11 +30,12 @@ mod workspaces;
 use std::collections::HashMap;
 
 pub(crate) use self::blocks::PoolNumber;
-use self::blocks::{Blocks, Label, Pool, PoolId, State};
+use self::blocks::{Blocks, Fit, Label, Pool, PoolId, State, View};
 use self::books::Books;
 use self::fences::Cargo;
 pub(crate) use self::graphs::GraphId;
 use self::graphs::Graphs;
+use self::pointers::Pointers;
 use self::policy::Policy;
 pub(crate) use self::private::PoolTerms;
 use self::private::Privates;
@@ -51,7 +53,7 @@ use crate::interval_map::IntervalId;
 use crate::settings::Settings;
 use crate::size_index::Entry;
 use crate::streams::{Fence, StreamId, Streams};
-use crate::units::{Address, BLOCK_ALIGN, Span};
+use crate::units::{Address, BLOCK_ALIGN};
 
 /// A request whose figures have been checked.
 #[derive(Clone, Copy)]
@@ -112,6 +114,7 @@ pub(crate) struct Pools {
     accounts: Vec<Account>,
     /// Of each block that is tied or pending.
     ties: HashMap<IntervalId, Ties>,
+    pub pointers: Pointers,
     private: Privates,
     sharing: Sharing,
     graphs: Graphs,
@@ -134,6 +137,7 @@ impl Pools {
             streams: Streams::new(backing.device.clone()),
             accounts: Vec::new(),
             ties: HashMap::new(),
+            pointers: Pointers::default(),
             private: Privates::new(),
             sharing: Sharing::default(),
             graphs: Graphs::default(),
@@ -172,30 +176,29 @@ impl Pools {
     }
 
     /// The fast path, and `None` if it finds nothing. It calls no driver, but at a takeover.
-    #[inline]
+    #[inline(always)]
     pub fn allocate_cached(&mut self, request: Request) -> Option<Grant> {
         let (pool, request) = (request.pool(), self.rounded(request));
         let best = self.blocks.best_fit(pool, request.stream, request.len())?;
-        let is_shared =
-            || self.blocks.map().value(best.id).state == State::Idle && !pool.is_private();
-        if self.is_unrivalled(request.stream) || !is_shared() {
-            return self.allocate_at(best, pool, request);
+        if best.is_idle() && !pool.is_private() && !self.is_unrivalled(request.stream) {
+            return self.allocate_among_rivals(request);
         }
-        self.allocate_among_rivals(request)
+        self.allocate_at(best, pool, request)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, id: IntervalId) {
-        match self.blocks.map().value(id) {
+        let posting = self.posting(id);
+        match posting.block.label {
             Label { pool, state: State::Live(stream), .. }
                 if !(pool.is_private()
                     || self.streams.is_capture_open
                     || self.account(stream).is_thread_bound) =>
             {
-                self.count_free(id, stream);
-                self.count_completion(id, |pools| pools.streams.handle(stream));
+                self.count_free(posting, stream);
+                self.count_completion(posting, |pools| pools.streams.handle(stream));
                 let cached = self.newly_cached(stream);
-                self.blocks.set_state(id, cached);
+                self.blocks.put(id, Label { state: cached, ..posting.block.label });
                 self.leave_stream(stream);
             }
             _ => self.free_after(id, Vec::new()),
@@ -208,7 +211,7 @@ impl Pools {
 
     #[inline]
     fn live_bytes(&self) -> usize {
-        self.backing.stats.allocated_bytes.all.current
+        self.books.tally.allocated_bytes.current()
     }
 
     #[inline]
@@ -221,38 +224,31 @@ impl Pools {
     }
 
     #[inline(always)]
-    fn allocate_at(&mut self, best: Entry, pool: Pool, request: Request) -> Option<Grant> {
-        let Request { align, stream, .. } = request;
-        let (id, span) = match best.span().first_aligned(request.len(), align) {
-            Some(span) if !self.is_oversize(best.id) => (best.id, span),
-            _ => self.fit_unusually(pool, request, best)?,
-        };
-        let id = self.blocks.take(id, span, State::Live(stream));
-        Some(self.grant(id, request))
+    fn allocate_at(&mut self, best: Fit, pool: Pool, request: Request) -> Option<Grant> {
+        if request.align > BLOCK_ALIGN || self.policy.max_split.is_some() {
+            return self.allocate_unusually(pool, request, best.entry);
+        }
+        let block = self.blocks.take_start(pool, best, request.len(), request.stream);
+        Some(self.grant(block, request))
     }
 
-    /// For a request whose alignment the best fit can't meet, or whose best fit must not be split.
+    /// The best fit may not meet the alignment, or be one that must not be split.
     #[cold]
-    fn fit_unusually(
-        &self,
-        pool: Pool,
-        request: Request,
-        best: Entry,
-    ) -> Option<(IntervalId, Span)> {
+    fn allocate_unusually(&mut self, pool: Pool, request: Request, best: Entry) -> Option<Grant> {
         let place =
             |fit: Entry| Some((fit, fit.span().first_aligned(request.len(), request.align)?));
-        let padded = || place(self.blocks.best_fit(pool, request.stream, request.padded_len())?);
-        let (fit, span) = place(best).or_else(padded)?;
-        if !self.is_oversize(fit.id) {
-            return Some((fit.id, span));
+        let padded = || self.blocks.best_fit(pool, request.stream, request.padded_len());
+        let (fit, mut span) = place(best).or_else(|| place(padded()?.entry))?;
+        if self.is_oversize(fit.id) {
+            let may_take_whole = self.policy.may_take_whole(request.padded_len(), fit.len);
+            span.end = may_take_whole.then_some(fit.span().end)?;
         }
-        let whole = Span { end: fit.span().end, ..span };
-        self.policy.may_take_whole(request.padded_len(), fit.len).then_some((fit.id, whole))
+        let id = self.blocks.take(fit.id, span, State::Live(request.stream));
+        Some(self.grant(self.blocks.view(id), request))
     }
 
     /// Whether a free block must not be split, so that its segment can be given back. That is no
     /// use once the segment has been split, or in a private pool.
-    #[inline]
     fn is_oversize(&self, id: IntervalId) -> bool {
         let map = self.blocks.map();
         self.policy.max_split.is_some_and(|most| {
@@ -262,10 +258,10 @@ impl Pools {
 
     /// Counts an interval that has just become live.
     #[inline(always)]
-    fn grant(&mut self, id: IntervalId, request: Request) -> Grant {
-        self.count_allocation(id, request.bytes, request.stream);
+    fn grant(&mut self, block: View, request: Request) -> Grant {
+        self.count_allocation(block, request.bytes, request.stream);
         self.policy.note_live(self.live_bytes());
         self.streams.add_user(request.stream);
-        Grant { id, address: self.blocks.map().span(id).start }
+        Grant { id: block.id, address: block.span.start }
     }
 }

@@ -14,7 +14,8 @@ pub(super) struct ChainId(u32);
 struct Cell {
     /// The last unit that was put here.
     unit: Span,
-    /// Counted in the unit's first cell.
+    /// The unit's first cell, where `taken` is counted.
+    head: usize,
     taken: usize,
 }
 
@@ -36,56 +37,57 @@ pub(super) struct Pinned {
 impl Chain {
     /// With no granule, the chain is one unit.
     pub fn new(span: Span, lowest: IntervalId, granule: Option<usize>) -> Self {
-        let whole = granule.is_none().then_some(Cell { unit: span, taken: 0 });
+        let whole = granule.is_none().then_some(Cell { unit: span, head: 0, taken: 0 });
         let shift = granule.unwrap_or(span.len().next_power_of_two()).ilog2();
         Self { span, lowest, shift, cells: Vec::from_iter(whole) }
     }
 
     pub fn add_unit(&mut self, unit: Span) {
-        let (cells, cell) = (self.cell(unit.start)..self.cell(unit.end), Cell { unit, taken: 0 });
+        let cells = self.cell(unit.start)..self.cell(unit.end);
+        let cell = Cell { unit, head: cells.start, taken: 0 };
         self.cells.resize(self.cells.len().max(cells.end), cell);
         self.cells[cells].fill(cell);
     }
 
     /// The free bytes that are pinned in a unit.
     pub fn pinned_in(&self, unit: Span) -> usize {
-        pinned(unit, self.cells[self.cell(unit.start)].taken)
+        let taken = self.cells[self.cell(unit.start)].taken;
+        if taken > 0 { unit.len() - taken } else { 0 }
     }
 
     /// Counts a block that becomes active or stops being so. `is_free_beside` is for the addresses
     /// just below and above it.
     #[inline(always)]
     pub fn count(&mut self, block: Span, is_active: bool, is_free_beside: [bool; 2]) -> Pinned {
-        let (mut sum, mut end) = (Pinned::default(), block.start);
-        loop {
-            let unit = self.cells[self.cell(end)].unit;
-            let head = self.cell(unit.start);
-            let (taken, part) = (
-                &mut self.cells[head].taken,
-                block.end.min(unit.end) - block.start.max(unit.start),
-            );
-            let others = if is_active { *taken } else { *taken - part };
-            *taken = if is_active { others + part } else { others };
-            sum.bytes += pinned(unit, others + part) as isize - pinned(unit, others) as isize;
-            sum.stretches += isize::from(is_free_beside[0] && unit.start < block.start)
-                + isize::from(is_free_beside[1] && block.end < unit.end)
-                - isize::from(others > 0);
-            if block.end <= unit.end {
-                return sum;
-            }
-            end = block.end - 1;
+        let low @ Cell { unit, .. } = self.cells[self.cell(block.start)];
+        let mut sum = Pinned::default();
+        let mut part = block;
+        let mut high = low;
+        if unit.end < block.end {
+            high = self.cells[self.cell(block.end - 1)];
+            self.count_part(low, unit.end - block.start, is_active, &mut sum);
+            part.start = high.unit.start;
         }
+        self.count_part(high, part.len(), is_active, &mut sum);
+        sum.stretches += isize::from(is_free_beside[0] & (unit.start < block.start))
+            + isize::from(is_free_beside[1] & (block.end < high.unit.end));
+        sum
+    }
+
+    /// The first block in a unit pins the rest of it. Any other takes its part out of one stretch.
+    #[inline(always)]
+    fn count_part(&mut self, cell: Cell, part: usize, is_active: bool, sum: &mut Pinned) {
+        let taken = &mut self.cells[cell.head].taken;
+        let others = if is_active { *taken } else { *taken - part };
+        *taken = if is_active { others + part } else { others };
+        sum.bytes += if others == 0 { cell.unit.len() as isize } else { 0 } - part as isize;
+        sum.stretches -= isize::from(others > 0);
     }
 
     #[inline]
     fn cell(&self, at: Address) -> usize {
         (at - self.span.start) >> self.shift
     }
-}
-
-#[inline]
-fn pinned(unit: Span, taken: usize) -> usize {
-    if taken > 0 { unit.len() - taken } else { 0 }
 }
 
 #[derive(Default)]

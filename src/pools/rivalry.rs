@@ -51,7 +51,7 @@ impl Pools {
     }
 
     pub(super) fn allocate_from_cache(&mut self, request: Request) -> Option<Grant> {
-        let best = self.blocks.cached(request.pool(), request.stream).best_fit(request.len())?;
+        let best = self.blocks.best_cached_fit(request.pool(), request.stream, request.len())?;
         self.allocate_at(best, request.pool(), request)
     }
 
@@ -97,7 +97,7 @@ impl Pools {
     /// whole blocks and not from the scraps between them.
     fn take_over(&mut self, stream: StreamId) {
         let Draws { last_stream, last_takeover } = self.draws;
-        let count = self.backing.stats.allocation.all.allocated;
+        let count = self.books.tally.allocation.risen();
         if last_stream != stream
             && !self.is_growing
             && self.has_cache(last_stream)

@@ -43,8 +43,9 @@ impl Pools {
         stream
     }
 
-    pub fn find_stream(&self, key: StreamKey) -> Option<StreamId> {
-        self.streams.find(key)
+    #[inline]
+    pub fn find_stream(&mut self, key: StreamKey) -> Option<StreamId> {
+        self.streams.find_again(key)
     }
 
     /// The stream has one more handle.

@@ -45,7 +45,7 @@ impl Pools {
         };
         let pool = self.blocks.map().value(id).pool;
         if !self.private.is_asleep(pool) {
-            self.count_free(id, owner);
+            self.count_free(self.posting(id), owner);
         }
         let is_reusable = self.free_in_capture(id, owner) || !pool.is_captured();
         if self.ties.contains_key(&id) || !loose.is_empty() || !is_reusable {
@@ -141,7 +141,7 @@ impl Pools {
         if self.private.is_asleep(self.blocks.map().value(id).pool) {
             self.count_sleeping_bytes(id, -1);
         } else {
-            self.count_completion(id, |_| handle);
+            self.count_completion(self.posting(id), |_| handle);
         }
     }
 

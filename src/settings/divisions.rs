@@ -9,11 +9,15 @@ const OCTAVES: usize = 24;
 
 /// The number of steps for each power of two. As in PyTorch, 1 rounds nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Divisions([usize; OCTAVES]);
+pub(crate) struct Divisions {
+    counts: [usize; OCTAVES],
+    /// What follows from those: by a size's highest bit, its step less one.
+    masks: [usize; usize::BITS as usize],
+}
 
 impl Default for Divisions {
     fn default() -> Self {
-        Self([1; OCTAVES])
+        Self::of([1; OCTAVES])
     }
 }
 
@@ -25,7 +29,7 @@ impl Divisions {
             count if count.is_power_of_two() => Ok(count),
             _ => Err(format!("must divide by a power of two, not by {count}")),
         };
-        let (mut table, mut next) = (Self::default().0, 0);
+        let (mut table, mut next) = (Self::default().counts, 0);
         if let Some(pair) = by_size.windows(2).find(|pair| pair[0].0 >= pair[1].0) {
             return Err(format!("must list rising sizes, not {} after {}", pair[1].0, pair[0].0));
         }
@@ -38,23 +42,28 @@ impl Divisions {
             next = octave + 1;
         }
         table[next..].fill(steps(above.unwrap_or(1))?);
-        Ok(Self(table))
+        Ok(Self::of(table))
+    }
+
+    fn of(counts: [usize; OCTAVES]) -> Self {
+        let mask = |power: usize| {
+            let count = counts[power.saturating_sub(MIB.ilog2() as usize).min(OCTAVES - 1)];
+            BLOCK_ALIGN.max(if count > 1 { (1 << power) / count } else { 0 }) - 1
+        };
+        Self { counts, masks: std::array::from_fn(mask) }
     }
 
     /// The size of the block for a request.
     #[inline]
     pub fn round(&self, bytes: usize) -> usize {
-        let power = (bytes | 1).ilog2();
-        let count = self.0[(power.saturating_sub(MIB.ilog2()) as usize).min(OCTAVES - 1)];
-        let step = if count > 1 { (1 << power) >> count.trailing_zeros() } else { 0 };
-        let mask = BLOCK_ALIGN.max(step) - 1;
+        let mask = self.masks[(bytes | 1).ilog2() as usize];
         (bytes + mask) & !mask
     }
 }
 
 impl fmt::Display for Divisions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let table = &self.0;
+        let table = &self.counts;
         let changes = || (1..OCTAVES).filter(|&octave| table[octave - 1] != table[octave]);
         let Some((first, last)) = changes().next().zip(changes().next_back()) else {
             return write!(f, "{}", table[0]);

@@ -8,9 +8,9 @@ pub struct Gauge {
     pub current: usize,
     /// The most that it has been since the peaks were reset.
     pub peak: usize,
-    /// The sum of its rises since the totals were reset.
+    /// The sum of its rises since the totals were reset, modulo 2⁶⁴.
     pub allocated: usize,
-    /// The sum of its falls since then.
+    /// The same for its falls.
     pub freed: usize,
 }
 
@@ -19,13 +19,13 @@ impl Gauge {
     pub(crate) fn add(&mut self, amount: usize) {
         self.current += amount;
         self.peak = self.peak.max(self.current);
-        self.allocated = self.allocated.saturating_add(amount);
+        self.allocated = self.allocated.wrapping_add(amount);
     }
 
     #[inline]
     pub(crate) fn sub(&mut self, amount: usize) {
         self.current -= amount;
-        self.freed = self.freed.saturating_add(amount);
+        self.freed = self.freed.wrapping_add(amount);
     }
 
     pub(crate) fn change(&mut self, by: isize) {

@@ -3,6 +3,7 @@
 mod breakdown;
 mod gauge;
 mod pool;
+mod tally;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,6 +12,7 @@ pub use self::breakdown::Breakdown;
 pub(crate) use self::gauge::SizeClass;
 pub use self::gauge::{Gauge, PoolGauges};
 pub use self::pool::PoolStats;
+pub(crate) use self::tally::{Meter, Tally};
 
 /// The counters at one moment. Those that PyTorch has too have its names and meanings.
 ///

@@ -49,6 +49,7 @@ pub(crate) struct Streams<T> {
     device: Arc<Device>,
     slots: Vec<Slot<T>>,
     open: HashMap<StreamKey, StreamId>,
+    last_found: StreamId,
     /// Fences on streams that we don't know, in no order.
     loose: VecDeque<(Fence, T)>,
     /// Recorded again and again, to see whether a stream is idle.
@@ -61,12 +62,30 @@ pub(crate) struct Streams<T> {
 
 impl<T> Streams<T> {
     pub fn new(device: Arc<Device>) -> Self {
-        let (slots, open, loose, barrier) = Default::default();
-        Self { device, slots, open, loose, probe: None, barrier, is_capture_open: false }
+        let (slots, open, last_found, loose, barrier) = Default::default();
+        Self {
+            device,
+            slots,
+            open,
+            last_found,
+            loose,
+            probe: None,
+            barrier,
+            is_capture_open: false,
+        }
     }
 
     pub fn find(&self, key: StreamKey) -> Option<StreamId> {
         self.open.get(&key).copied()
+    }
+
+    /// The same, and quick for the stream that was found last.
+    #[inline]
+    pub fn find_again(&mut self, key: StreamKey) -> Option<StreamId> {
+        if self.slots.get(self.last_found.0 as usize)?.key != Some(key) {
+            self.last_found = self.find(key)?;
+        }
+        Some(self.last_found)
     }
 
     /// Adds a user to a stream, which gets a slot if it has none.

@@ -2,11 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::LazyLock;
 
-use allocator::host::Hosted;
-use dashmap::DashMap;
-use rustc_hash::FxBuildHasher;
+use allocator::host::{Freed, Hosted};
 
 use crate::arguments::put;
 use crate::labels::labelled;
@@ -14,9 +11,6 @@ use crate::leftovers::{self, Live};
 use crate::status::{Failure, Result, Status, guarded, status_of};
 use crate::streams::stream_of;
 use crate::{current_pool, devices, imports};
-
-/// By address, which is unique across devices.
-static LIVE: LazyLock<DashMap<usize, Live, FxBuildHasher>> = LazyLock::new(DashMap::default);
 
 /// # Safety
 /// As for [`stream_of`].
@@ -27,14 +21,22 @@ pub(crate) unsafe fn allocate(
     stream: *mut c_void,
 ) -> Result<*mut c_void> {
     let allocator = devices::open(device)?;
+    devices::note_use(allocator);
+    let is_plain = !allocator.takes_labels() && !current_pool::is_any_in_use();
+    // SAFETY: passed on to the caller, here and below.
+    let cached = is_plain.then(|| unsafe { allocator.allocate_cached(bytes, stream.addr()) });
+    // SAFETY: as above.
+    let in_full = || unsafe { allocate_in_full(allocator, bytes, stream) };
+    Ok(ptr::without_provenance_mut(cached.flatten().map_or_else(in_full, Ok)? as usize))
+}
+
+/// # Safety
+/// As for [`stream_of`].
+#[inline(never)]
+unsafe fn allocate_in_full(allocator: &Hosted, bytes: usize, stream: *mut c_void) -> Result<u64> {
     // SAFETY: passed on to the caller.
     let stream = unsafe { stream_of(allocator, stream) }?;
-    let block = labelled(allocator, || current_pool::allocate(allocator, bytes, &stream))?;
-    let address = block.address() as usize;
-    if !block.is_empty() {
-        LIVE.insert(address, Live { allocator, block, far_devices: 0 });
-    }
-    Ok(ptr::without_provenance_mut(address))
+    Ok(allocator.keep(labelled(allocator, || current_pool::allocate(allocator, bytes, &stream))?))
 }
 
 #[inline]
@@ -42,14 +44,15 @@ pub(crate) fn free(pointer: *mut c_void) -> Result {
     if pointer.is_null() || devices::is_forked() {
         return Ok(());
     }
-    let (_, live) = LIVE.remove(&pointer.addr()).ok_or_else(|| unknown(pointer))?;
-    labelled(live.allocator, || {
-        if live.far_devices == 0 {
-            return Ok(live.allocator.free(live.block)?);
+    let free_on = |allocator| match Hosted::free_at(allocator, pointer.addr() as u64) {
+        Freed::Done => Some(()),
+        Freed::Unknown => None,
+        Freed::NotYet(block, far_devices) => {
+            leftovers::free_after_far_devices(Live { allocator, block, far_devices });
+            Some(())
         }
-        leftovers::free_after_far_devices(live);
-        Ok(())
-    })
+    };
+    devices::search(|it| labelled(it, || free_on(it))).ok_or_else(|| unknown(pointer))
 }
 
 pub(crate) fn trim(allocator: &Hosted, target: usize) -> Result<usize> {
@@ -60,8 +63,8 @@ pub(crate) fn trim(allocator: &Hosted, target: usize) -> Result<usize> {
 #[cfg(unix)]
 pub(crate) fn export(pointer: *mut c_void) -> Result<allocator::Export> {
     devices::require_parent()?;
-    let live = LIVE.get(&pointer.addr()).ok_or_else(|| unknown(pointer))?;
-    Ok(live.allocator.export(&live.block)?)
+    let export = devices::search(|allocator| allocator.export_at(pointer.addr() as u64));
+    Ok(export.ok_or_else(|| unknown(pointer))??)
 }
 
 #[cold]
@@ -115,19 +118,12 @@ pub unsafe extern "C" fn cuvmm_record_stream(
         if pointer.is_null() {
             return Ok(());
         }
-        let user = devices::open(device)?;
-        let Some(mut live) = LIVE.get_mut(&pointer.addr()) else {
-            imports::describe(pointer.addr()).ok_or_else(|| unknown(pointer))?;
-            // SAFETY: the caller's promise.
-            return unsafe { stream_of(user, stream) }.map(drop);
-        };
         // SAFETY: the caller's promise.
-        let stream = unsafe { stream_of(user, stream) }?;
-        if ptr::eq(user, live.allocator) {
-            return Ok(user.record_stream(&live.block, &stream)?);
-        }
-        live.far_devices |= 1 << user.device();
-        Ok(())
+        let stream = unsafe { stream_of(devices::open(device)?, stream) }?;
+        let record =
+            |it: &Hosted| it.record_stream_at(pointer.addr() as u64, &stream).then_some(());
+        let found = devices::search(record).or_else(|| imports::describe(pointer.addr()).map(drop));
+        found.ok_or_else(|| unknown(pointer))
     })
 }
 
@@ -143,7 +139,7 @@ pub unsafe extern "C" fn cuvmm_describe(
 ) -> Status {
     status_of(|| {
         devices::require_parent()?;
-        let own = LIVE.get(&pointer.addr()).map(|live| (live.allocator.device(), live.block.len()));
+        let own = devices::search(|it| Some((it.device(), it.len_at(pointer.addr() as u64)?)));
         let found = own.or_else(|| imports::describe(pointer.addr()));
         let (ordinal, len) = found.ok_or_else(|| unknown(pointer))?;
         // SAFETY: the caller's promise.

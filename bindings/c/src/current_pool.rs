@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use allocator::{Allocator, Block, Error, Stream};
 
@@ -18,10 +19,24 @@ static USES: Mutex<BTreeMap<u64, Option<(usize, u64)>>> = Mutex::new(BTreeMap::n
 // The uses that this thread has begun, oldest first. Some may have ended.
 thread_local!(static OWN: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) });
 
+/// Until the first use, no thread need look at its own.
+static HAS_BEEN_USED: AtomicBool = AtomicBool::new(false);
+
+/// If not, this thread's allocations go to the general pools.
+#[inline]
+pub(crate) fn is_any_in_use() -> bool {
+    HAS_BEEN_USED.load(Ordering::Relaxed) && has_own()
+}
+
+#[inline(never)]
+fn has_own() -> bool {
+    OWN.try_with(|own| !own.borrow().is_empty()) == Ok(true)
+}
+
 /// Allocates from this thread's latest pool on the device, if it has one.
 #[inline]
 pub(crate) fn allocate(allocator: &Allocator, bytes: usize, stream: &Stream) -> Result<Block> {
-    if OWN.try_with(|own| !own.borrow().is_empty()) == Ok(true)
+    if is_any_in_use()
         && let Some(pool) = latest_on(allocator.device())
     {
         match pools::find(pool)?.pool.allocate(bytes, stream) {
@@ -60,6 +75,7 @@ pub unsafe extern "C" fn cuvmm_pool_use(pool: u64, handle: *mut u64) -> Status {
         };
         OWN.try_with(begin)
             .map_err(|_| Failure::invalid("a thread that is exiting can't use a pool"))?;
+        HAS_BEEN_USED.store(true, Ordering::Relaxed);
         uses.insert(key, known.map(|known| (known.allocator.device(), pool)));
         // SAFETY: the caller's promise.
         unsafe { put(handle, key) };

@@ -1,6 +1,9 @@
 //! The process's allocators, one for each device. They are never dropped, so a free at exit is safe.
 
+use std::cell::Cell;
 use std::ffi::{c_char, c_int};
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 pub(crate) use allocator::host::is_forked;
@@ -19,12 +22,17 @@ pub const CUVMM_MAX_DEVICES: usize = 64;
 static ALLOCATORS: [OnceLock<Hosted>; CUVMM_MAX_DEVICES] =
     [const { OnceLock::new() }; CUVMM_MAX_DEVICES];
 
+static FIRST: OnceLock<&Hosted> = OnceLock::new();
+/// Spares the usual process a thread-local variable, which is slow in a shared library.
+static HAS_SEVERAL: AtomicBool = AtomicBool::new(false);
+
+thread_local!(static LAST_USED: Cell<Option<&'static Hosted>> = const { Cell::new(None) });
+
 #[inline]
 pub(crate) fn require_parent() -> Result {
     if is_forked() { Err(Error::Forked.into()) } else { Ok(()) }
 }
 
-#[inline]
 pub(crate) fn ordinal(device: c_int) -> Result<usize> {
     require_parent()?;
     let ordinal = match device {
@@ -40,8 +48,8 @@ pub(crate) fn ordinal(device: c_int) -> Result<usize> {
 /// The device's allocator, which is made if need be. That creates its context.
 #[inline]
 pub(crate) fn open(device: c_int) -> Result<&'static Hosted> {
-    let ordinal = ordinal(device)?;
-    ALLOCATORS[ordinal].get().map_or_else(|| make(ordinal), Ok)
+    let known = ALLOCATORS.get(device as usize).and_then(OnceLock::get).filter(|_| !is_forked());
+    known.map_or_else(|| make(device), Ok)
 }
 
 /// `None` for a device that exists and has not been used. Looking must not cost it a context.
@@ -55,19 +63,54 @@ pub(crate) fn find(device: c_int) -> Result<Option<&'static Hosted>> {
     Ok(Some(allocator))
 }
 
+/// The thread is likely to free on this device next.
+#[inline]
+pub(crate) fn note_use(allocator: &'static Hosted) {
+    if HAS_SEVERAL.load(Ordering::Relaxed) {
+        set_last_used(allocator);
+    }
+}
+
+/// The first answer from an allocator. A pointer doesn't tell its device, so the likeliest goes first.
+#[inline]
+pub(crate) fn search<T>(ask: impl Fn(&'static Hosted) -> Option<T>) -> Option<T> {
+    let only = FIRST.get().copied().filter(|_| !HAS_SEVERAL.load(Ordering::Relaxed));
+    let likeliest = only.or_else(last_used)?;
+    ask(likeliest).or_else(|| search_others(likeliest, &ask))
+}
+
+#[inline(never)]
+fn set_last_used(allocator: &'static Hosted) {
+    LAST_USED.set(Some(allocator));
+}
+
+#[inline(never)]
+fn last_used() -> Option<&'static Hosted> {
+    LAST_USED.get().or_else(|| all_open().next())
+}
+
+#[cold]
+fn search_others<T>(asked: &Hosted, ask: &dyn Fn(&'static Hosted) -> Option<T>) -> Option<T> {
+    let mut others = all_open().filter(|&other| !ptr::eq(other, asked));
+    others.find_map(|other| ask(other).inspect(|_| note_use(other)))
+}
+
 pub(crate) fn all_open() -> impl Iterator<Item = &'static Hosted> {
     ALLOCATORS.iter().filter_map(OnceLock::get)
 }
 
 #[cold]
-fn make(ordinal: usize) -> Result<&'static Hosted> {
+fn make(device: c_int) -> Result<&'static Hosted> {
     static MAKING: Mutex<()> = Mutex::new(());
-    let _alone = locked(&MAKING);
+    let ordinal = ordinal(device)?;
+    let _alone = ALLOCATORS[ordinal].get().is_none().then(|| locked(&MAKING));
     if let Some(allocator) = ALLOCATORS[ordinal].get() {
         return Ok(allocator);
     }
     let allocator = Hosted::new(Allocator::builder().device(ordinal))?;
-    Ok(ALLOCATORS[ordinal].get_or_init(|| allocator))
+    let allocator = ALLOCATORS[ordinal].get_or_init(|| allocator);
+    HAS_SEVERAL.store(FIRST.set(allocator).is_err(), Ordering::Relaxed);
+    Ok(allocator)
 }
 
 fn count() -> Result<usize> {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::c_char;
 
-use allocator::Allocator;
+use allocator::host::Hosted;
 
 use crate::arguments::text;
 use crate::status::{Failure, Status, status_of};
@@ -12,7 +12,12 @@ thread_local!(static LABELS: RefCell<Vec<String>> = const { RefCell::new(Vec::ne
 
 /// Runs `work` under this thread's labels. A thread that is exiting has none.
 #[inline]
-pub(crate) fn labelled<T>(allocator: &Allocator, work: impl FnOnce() -> T) -> T {
+pub(crate) fn labelled<T>(allocator: &Hosted, work: impl FnOnce() -> T) -> T {
+    if allocator.takes_labels() { with_last_label(allocator, work) } else { work() }
+}
+
+#[cold]
+fn with_last_label<T>(allocator: &Hosted, work: impl FnOnce() -> T) -> T {
     match LABELS.try_with(|labels| labels.borrow().last().cloned()) {
         Ok(Some(label)) => allocator.labelled(label, work),
         _ => work(),

@@ -1,5 +1,8 @@
 //! What the C interface needs to serve a host such as PyTorch. None of it is promised.
 
+mod pointers;
+
+pub use self::pointers::Freed;
 use super::graph::Lease;
 use crate::allocator::{Allocator, Builder, Import, Pool, Stream};
 use crate::block::Block;
@@ -31,6 +34,12 @@ impl Hosted {
         let allocator = settings.build()?;
         allocator.lock().fence_all_streams();
         Ok(Self(allocator))
+    }
+
+    /// Whether labels have any effect.
+    #[inline]
+    pub fn takes_labels(&self) -> bool {
+        self.has_history()
     }
 
     /// Makes the stream's handle safe to destroy. Its blocks stay valid, and its queued work is
@@ -95,6 +104,7 @@ impl Hosted {
 impl std::ops::Deref for Hosted {
     type Target = Allocator;
 
+    #[inline]
     fn deref(&self) -> &Allocator {
         &self.0
     }

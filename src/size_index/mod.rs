@@ -1,17 +1,21 @@
 //! Exact best fit: the smallest interval that is large enough, and of those the lowest.
 //!
 //! Sizes are spread over bins, and a bitmap finds the next bin in use. A bin keeps its least entry
-//! outside its tree, so the usual bin of one entry costs no tree operation, and a crowded bin
-//! still takes logarithmic time.
+//! apart from the others, so the usual bin of one entry costs no search, and a crowded bin still takes
+//! logarithmic time.
 
-use std::collections::BTreeSet;
+mod crowd;
 
+use std::mem;
+
+use self::crowd::Crowd;
 use crate::interval_map::IntervalId;
-use crate::units::{Address, Span};
+use crate::units::{Address, BLOCK_ALIGN, Span};
 
 /// Each power of two is cut into 2^this bins.
 const STEP_BITS: u32 = 3;
-const WORDS: usize = 1 << STEP_BITS;
+/// The last has all from 7.5 TiB up.
+const BINS: usize = 256;
 
 /// The order of the fields is the order of best fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,22 +45,26 @@ impl Entry {
 struct Bin {
     /// Means something only while the bin's bit is set.
     least: Entry,
-    others: BTreeSet<Entry>,
+    others: Crowd,
 }
 
-// Out of line, so that the paths for a bin of one entry are short enough to inline.
+// Out of line, so that the paths for a bin of one entry are short enough to inline. An entry
+// comes in parts so that those paths can keep it in registers.
 impl Bin {
     #[inline(never)]
-    fn add_another(&mut self, entry: Entry) {
-        self.others.insert(entry.max(self.least));
-        self.least = entry.min(self.least);
+    fn add_another(&mut self, len: usize, start: Address, id: IntervalId) {
+        let entry = Entry { len, start, id };
+        self.others.insert(if entry < self.least {
+            mem::replace(&mut self.least, entry)
+        } else {
+            entry
+        });
     }
 
     #[inline(never)]
-    fn remove_one_of_several(&mut self, entry: Entry) {
-        if self.least.id != entry.id {
-            let found = self.others.remove(&entry);
-            debug_assert!(found);
+    fn remove_one_of_several(&mut self, len: usize, start: Address, id: IntervalId) {
+        if self.least.id != id {
+            self.others.remove(Entry { len, start, id });
         } else if let Some(next) = self.others.pop_first() {
             self.least = next;
         }
@@ -65,24 +73,23 @@ impl Bin {
 
 #[derive(Default)]
 pub(crate) struct SizeIndex {
-    /// Bit `w` says that `used[w]` is not zero.
-    used_words: u64,
     /// A bit for each bin that has an entry.
-    used: [u64; WORDS],
+    used: [u64; BINS / 64],
     bins: Vec<Bin>,
     bytes: usize,
 }
 
-#[inline]
+#[inline(always)]
 fn bin_of(len: usize) -> usize {
-    let shift = (len | (1 << STEP_BITS)).ilog2() - STEP_BITS;
-    ((shift as usize) << STEP_BITS) + (len >> shift)
+    let blocks = len / BLOCK_ALIGN;
+    let shift = (blocks | (1 << STEP_BITS)).ilog2() - STEP_BITS;
+    (((shift as usize) << STEP_BITS) + (blocks >> shift)).min(BINS - 1)
 }
 
 impl SizeIndex {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.used_words == 0
+        self.bytes == 0
     }
 
     /// The sum of the entries' sizes.
@@ -101,10 +108,9 @@ impl SizeIndex {
         let bin = &mut self.bins[number];
         if self.used[word] & bit == 0 {
             self.used[word] |= bit;
-            self.used_words |= 1 << word;
             bin.least = entry;
         } else {
-            bin.add_another(entry);
+            bin.add_another(entry.len, entry.start, entry.id);
         }
     }
 
@@ -116,24 +122,23 @@ impl SizeIndex {
         let bin = &mut self.bins[number];
         if bin.others.is_empty() {
             debug_assert_eq!(bin.least, entry);
-            let word = number / 64;
-            self.used[word] &= !(1 << (number % 64));
-            if self.used[word] == 0 {
-                self.used_words &= !(1 << word);
-            }
+            self.used[number / 64] &= !(1 << (number % 64));
         } else {
-            bin.remove_one_of_several(entry);
+            bin.remove_one_of_several(entry.len, entry.start, entry.id);
         }
     }
 
     #[inline(always)]
     pub fn best_fit(&self, len: usize) -> Option<Entry> {
-        let bin = &self.bins[self.next_used(bin_of(len))?];
-        if bin.least.len >= len {
-            return Some(bin.least);
-        }
-        let in_bin = bin.others.range(Entry::least(len)..).next().copied();
-        in_bin.or_else(|| Some(self.bins[self.next_used(bin_of(len) + 1)?].least))
+        let number = self.next_used(bin_of(len))?;
+        Some(self.bins[number].least)
+            .filter(|it| it.len >= len)
+            .or_else(|| self.fit_beyond_least(number, len))
+    }
+
+    fn fit_beyond_least(&self, number: usize, len: usize) -> Option<Entry> {
+        let in_bin = self.bins[number].others.from(Entry::least(len)).next().copied();
+        in_bin.or_else(|| Some(self.bins[self.next_used(number + 1)?].least))
     }
 
     /// The entries of `len` bytes or more, smallest first.
@@ -143,7 +148,7 @@ impl SizeIndex {
             .flat_map(move |number| {
                 let Bin { least, others } = &self.bins[number];
                 let least = Some(least).filter(|least| least.len >= len);
-                least.into_iter().chain(others.range(Entry::least(len)..)).copied()
+                least.into_iter().chain(others.from(Entry::least(len))).copied()
             })
     }
 
@@ -151,9 +156,9 @@ impl SizeIndex {
     #[inline]
     fn next_used(&self, number: usize) -> Option<usize> {
         let mut word = number / 64;
-        let mut bits = self.used[word] & (!0 << (number % 64));
-        if bits == 0 {
-            word = (self.used_words & (!1 << word)).trailing_zeros() as usize;
+        let mut bits = self.used.get(word)? & (!0 << (number % 64));
+        while bits == 0 {
+            word += 1;
             bits = *self.used.get(word)?;
         }
         Some(word * 64 + bits.trailing_zeros() as usize)
@@ -161,12 +166,14 @@ impl SizeIndex {
 
     #[cold]
     fn add_bins(&mut self, count: usize) {
-        self.bins.resize_with(count, || Bin { least: Entry::least(0), others: BTreeSet::new() });
+        self.bins.resize_with(count, || Bin { least: Entry::least(0), others: Crowd::default() });
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use proptest::prelude::*;
 
     use super::*;
@@ -174,16 +181,16 @@ mod tests {
     /// Sizes of every magnitude, with many that share a bin.
     fn lens() -> impl Strategy<Value = usize> {
         prop_oneof![
-            1..40usize,
-            4000..4200usize,
-            (1..=usize::MAX, 0..64u32).prop_map(|(n, s)| n >> s)
+            1..20_000usize,
+            400_000..400_200usize,
+            (1..=usize::MAX, 8..64u32).prop_map(|(n, s)| (n >> s).max(1))
         ]
     }
 
     proptest! {
         #[test]
         fn agrees_with_one_sorted_set(
-            steps in prop::collection::vec((lens(), lens(), any::<u8>()), 1..200),
+            steps in prop::collection::vec((lens(), lens(), any::<u8>()), 1..300),
         ) {
             let (mut index, mut model) = (SizeIndex::default(), BTreeSet::new());
             for (id, (len, wanted, choice)) in (0..).zip(steps) {
