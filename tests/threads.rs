@@ -16,6 +16,7 @@ mod watcher;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cuvmm::sim::{Calls, Fault};
 use cuvmm::{Allocator, Backend, Contents, Error, Remedy};
 use shuttle::rand::{Rng, thread_rng};
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
@@ -73,6 +74,24 @@ fn sleeps(rig: &Rig) {
     }
 }
 
+/// Cached blocks and short-lived streams, which go on beside another thread's growth.
+fn churns(rig: &Rig) {
+    let lane = rig.lane();
+    let Some(neighbour) = unless_full(rig.try_take(8, &lane)) else { return };
+    let last = [0; 6].map(|_| unless_full(rig.try_take(KIB, &rig.lane())));
+    for block in last.into_iter().flatten() {
+        unless_full(rig.try_take(KIB, &lane)).into_iter().for_each(|it| rig.give(it, &lane));
+        rig.free(block).unwrap();
+    }
+    rig.give(neighbour, &lane);
+}
+
+/// Some growth has to give its claims back.
+fn fails(rig: &Rig) {
+    rig.sim
+        .inject(Fault::new(Calls::MAP, OUT_OF_MEMORY).after(thread_rng().gen_range(0..8)).once());
+}
+
 fn unless_full<T>(outcome: cuvmm::Result<T>) -> Option<T> {
     outcome.inspect_err(|error| assert!(matches!(error, Error::OutOfMemory(_)), "{error}")).ok()
 }
@@ -105,8 +124,11 @@ fn run(backend: Backend, parts: &[Part]) {
 /// It is one test because a few of the library's locks are the whole process's.
 #[test]
 fn no_schedule_deadlocks_corrupts_or_leaks() {
-    const CASTS: [&[Part]; 2] =
-        [&[moves, moves, shares, looks_and_trims], &[captures, sleeps, sleeps, moves]];
+    const CASTS: [&[Part]; 3] = [
+        &[moves, moves, shares, looks_and_trims],
+        &[captures, sleeps, sleeps, moves],
+        &[moves, churns, shares, fails],
+    ];
     let count = std::env::var("SCHEDULES").map_or(300, |text| text.parse().unwrap());
     let mut config = Config::new();
     (config.stack_size, config.max_steps) = (1 << 20, MaxSteps::FailAfter(10_000_000));

@@ -56,11 +56,6 @@ impl PoolId {
     pub(super) fn both(self) -> [Pool; 2] {
         [self.small(), self.large()]
     }
-
-    #[inline]
-    pub(super) fn serving(self, len: usize) -> Pool {
-        if len <= SMALL_REQUEST { self.small() } else { self.large() }
-    }
 }
 
 /// Each owner's small blocks are kept apart, so that one that survives doesn't pin a large chunk.

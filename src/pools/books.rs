@@ -200,6 +200,7 @@ impl Pools {
     ) {
         let (pool, len) = (block.label.pool, block.span.len());
         let (appetite, books) = (&mut self.accounts[stream.0 as usize].appetite, &mut self.books);
+        self.habits.note(len, is_live);
         if is_live {
             appetite.live += len;
             appetite.peak = appetite.peak.max(appetite.live);

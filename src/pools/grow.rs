@@ -7,6 +7,7 @@ use super::site::Site;
 use super::{Grant, Pools, Request, policy};
 use crate::backing::{Kind, Tenant};
 use crate::driver::Outcome;
+use crate::stats::SizeClass;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Effort {
@@ -67,7 +68,10 @@ impl Pools {
         // Slack spares a job moves that repeat. Each new graph would need them all the same.
         let has_slack = !request.pool().is_captured() && effort != Effort::Thrifty;
         let budget = if has_slack { self.policy.budget(live) } else { self.physical() };
-        let usual = self.policy.chunk_len(request.len(), live, ceiling);
+        let usual = match request.pool().class() {
+            SizeClass::Small => 1,
+            SizeClass::Large => self.policy.chunk_len(request.len(), live, ceiling),
+        };
         let terms = self.private.of(request.pools).map(|pool| &pool.terms);
         let chunk_len =
             terms.map_or(usual, |it| policy::private_chunk_len(usual, request.len(), it));

@@ -9,6 +9,7 @@ mod fences;
 mod graphs;
 mod grow;
 mod growth;
+mod lodging;
 mod pins;
 mod plan;
 mod pointers;
@@ -30,11 +31,12 @@ mod workspaces;
 use std::collections::HashMap;
 
 pub(crate) use self::blocks::PoolNumber;
-use self::blocks::{Blocks, Fit, Label, Pool, PoolId, State, View};
+use self::blocks::{Blocks, Fit, Label, Pool, PoolId, SMALL_REQUEST, State, View};
 use self::books::Books;
 use self::fences::Cargo;
 pub(crate) use self::graphs::GraphId;
 use self::graphs::Graphs;
+use self::lodging::Habits;
 use self::pointers::Pointers;
 use self::policy::Policy;
 pub(crate) use self::private::PoolTerms;
@@ -66,12 +68,14 @@ pub(crate) struct Request {
     pools: PoolId,
     /// The block's size. The pools set it, by the settings in force.
     len: usize,
+    /// Whether it goes to the small pool whatever its size. The pools set this too.
+    is_lodger: bool,
 }
 
 impl Request {
     #[inline]
     pub fn new(bytes: usize, align: usize, stream: StreamId) -> Self {
-        Self { bytes, align, stream, pools: PoolId::GENERAL, len: 0 }
+        Self { bytes, align, stream, pools: PoolId::GENERAL, len: 0, is_lodger: false }
     }
 
     #[inline]
@@ -87,7 +91,8 @@ impl Request {
 
     #[inline]
     fn pool(self) -> Pool {
-        self.pools.serving(self.bytes)
+        let is_small = self.bytes <= SMALL_REQUEST || self.is_lodger;
+        if is_small { self.pools.small() } else { self.pools.large() }
     }
 }
 
@@ -121,6 +126,7 @@ pub(crate) struct Pools {
     workspaces: Workspaces,
     backing: Backing,
     policy: Policy,
+    habits: Habits,
     settings: Settings,
     books: Books,
     /// Whether the last request found the usual means not enough.
@@ -144,6 +150,7 @@ impl Pools {
             workspaces: Workspaces::default(),
             backing,
             policy: Policy::default(),
+            habits: Habits::default(),
             settings: Settings::default(),
             books: Books::default(),
             was_short: false,
@@ -178,7 +185,8 @@ impl Pools {
     /// The fast path, and `None` if it finds nothing. It calls no driver, but at a takeover.
     #[inline(always)]
     pub fn allocate_cached(&mut self, request: Request) -> Option<Grant> {
-        let (pool, request) = (request.pool(), self.rounded(request));
+        let request = self.rounded(request);
+        let pool = request.pool();
         let best = self.blocks.best_fit(pool, request.stream, request.len())?;
         if best.is_idle() && !pool.is_private() && !self.is_unrivalled(request.stream) {
             return self.allocate_among_rivals(request);
@@ -214,9 +222,10 @@ impl Pools {
         self.books.tally.allocated_bytes.current()
     }
 
-    #[inline]
+    #[inline(always)]
     fn rounded(&self, request: Request) -> Request {
-        Request { len: self.settings.divisions.round(request.bytes), ..request }
+        let request = Request { len: self.settings.divisions.round(request.bytes), ..request };
+        Request { is_lodger: self.is_lodger(request), ..request }
     }
 
     fn allocate_from(&mut self, pool: Pool, request: Request) -> Option<Grant> {

@@ -9,18 +9,26 @@ use super::private::PoolTerms;
 use crate::backend::Backend;
 use crate::settings::{Settings, Slack, UNSPLIT_WASTE};
 use crate::stats::SizeClass;
-use crate::units::MIB;
+use crate::units::{MAX_BYTES, MIB};
 
-/// A new chunk is at most the peak of live bytes over this, within the next three bounds.
-const CHUNKS_IN_PEAK: usize = 256;
+/// A new chunk is at most the peak of live bytes over this, within the next bounds.
+const CHUNKS_IN_PEAK: usize = 96;
 /// Smaller chunks would save less than the fixed slack, and cost twice the driver calls.
 const LEAST_CHUNK: usize = 8 * MIB;
 /// Larger chunks strand too much among blocks of ordinary size.
-const USUAL_CHUNK: usize = 16 * MIB;
+pub(super) const USUAL_CHUNK: usize = 16 * MIB;
 /// A request for this many chunks has few edges for its size, and gets chunks twice as large.
 const CHUNKS_IN_HUGE_REQUEST: usize = 64;
 /// A chunk is also at most the room over this, so that the edges stay well under 1% of the room.
 const CHUNKS_IN_ROOM: usize = 4096;
+
+/// Waste past a hundredth of the peak and this much shows that a job has unusually many edges.
+const USUAL_WASTE: usize = 48 * MIB;
+/// Chunks are halved for each such step beyond that, at most `MOST_HALVINGS` times.
+const WASTE_FOR_HALVING: usize = 16 * MIB;
+const MOST_HALVINGS: usize = 3;
+/// Smaller chunks help only while the peak rises. It has stopped after this many growths without.
+const GROWTHS_TO_SETTLE: usize = 8;
 
 /// A chunk is at most a private pool's own limit over this.
 const CHUNKS_IN_POOL: usize = 256;
@@ -50,6 +58,8 @@ struct History {
     peak_live: usize,
     peak_held: usize,
     moved_bytes: usize,
+    /// `peak_live` at the last growth, and for how many growths it had been the same.
+    plateau: (usize, usize),
 }
 
 impl Policy {
@@ -73,13 +83,15 @@ impl Policy {
     }
 
     pub fn note_growth(&mut self, held: usize, moved_bytes: usize) {
+        let History { peak_live, plateau: (level, growths), .. } = self.history;
+        self.history.plateau = (peak_live, if level < peak_live { 0 } else { growths + 1 });
         self.history.peak_held = self.history.peak_held.max(held);
         self.history.moved_bytes = self.history.moved_bytes.saturating_add(moved_bytes);
     }
 
     /// After a trim, an earlier peak is no licence to grow again.
     pub fn start_afresh(&mut self, live: usize, held: usize) {
-        self.history = History { peak_live: live, peak_held: held, moved_bytes: 0 };
+        self.history = History { peak_live: live, peak_held: held, ..History::default() };
     }
 
     pub fn may_move(&self) -> bool {
@@ -110,20 +122,29 @@ impl Policy {
         }
     }
 
-    /// The size of new chunks for a request of `len` bytes, before rounding up to granules.
+    /// The size of the large pool's new chunks for a request of `len` bytes, before rounding up to
+    /// granules. `live` includes the request.
     pub fn chunk_len(&self, len: usize, live: usize, ceiling: usize) -> usize {
-        if len <= SMALL_REQUEST {
-            return 1;
-        }
         if let Some(bytes) = self.chunk_size {
             return bytes;
         }
         let by_peak = (self.history.peak_live.max(live) / CHUNKS_IN_PEAK).max(LEAST_CHUNK);
         // Whoever sets a limit expects to come close to it.
         let room = ceiling.min(self.limit.map_or(usize::MAX, |limit| limit / 2));
-        let usual = power_of_two_within(by_peak.min(USUAL_CHUNK).min(room / CHUNKS_IN_ROOM));
+        let bounded = power_of_two_within(by_peak.min(USUAL_CHUNK).min(room / CHUNKS_IN_ROOM));
+        let usual = (bounded >> self.halvings(len, live)).max(1);
         let is_huge = len >= usual * CHUNKS_IN_HUGE_REQUEST;
         if is_huge && 2 * usual <= by_peak { 2 * usual } else { usual }
+    }
+
+    fn halvings(&self, len: usize, live: usize) -> usize {
+        let History { peak_live, peak_held, plateau: (_, growths), .. } = self.history;
+        let peak = peak_live.max(live - len);
+        let is_rising = live > peak_live || growths < GROWTHS_TO_SETTLE;
+        // Slack that was asked for is no sign of edges.
+        let allowed = (peak / 100 + USUAL_WASTE).max(self.most_slack(peak).unwrap_or(MAX_BYTES));
+        let excess = if is_rising { peak_held.saturating_sub(peak + allowed) } else { 0 };
+        excess.div_ceil(WASTE_FOR_HALVING).min(MOST_HALVINGS)
     }
 }
 
@@ -137,7 +158,7 @@ pub(super) fn private_chunk_len(usual: usize, len: usize, terms: &PoolTerms) -> 
 /// By what factor a chunk that moves into a pool may differ from a new one. Smaller chunks make
 /// every later move dearer, and larger ones are easily pinned, most of all by small blocks.
 pub(super) fn size_tolerance(pool: Pool) -> usize {
-    if pool.class() == SizeClass::Small { 1 } else { 4 }
+    if pool.class() == SizeClass::Small { 1 } else { 8 }
 }
 
 /// The size of a new reservation for `len` bytes. Every private pool has its own, so a program
@@ -179,13 +200,27 @@ mod tests {
     #[test]
     fn chunks_follow_the_peak_and_the_request() {
         let mib = |len, live| Policy::default().chunk_len(len, live, CARD) / MIB;
-        assert_eq!(Policy::default().chunk_len(MIB, 64 * GIB, CARD), 1);
+        assert_eq!([1535 * MIB, 1536 * MIB, 64 * GIB].map(|it| mib(2 * MIB, it)), [8, 16, 16]);
+        assert_eq!([GIB - 1, GIB].map(|it| mib(it, 3 * GIB)), [16, 32]);
+        assert_eq!(mib(GIB, 3 * GIB - 1), 16);
+    }
+
+    #[test]
+    fn chunks_shrink_with_the_waste_while_the_peak_rises() {
+        let peak = 2000 * MIB;
+        let after = |waste, growths, slack| {
+            let mut policy = with_slack(slack);
+            policy.note_live(peak);
+            (0..growths).for_each(|_| policy.note_growth(peak + waste * MIB, 0));
+            [peak, peak + 1].map(|live| policy.chunk_len(2 * MIB, live, CARD) / MIB)
+        };
+        let usual = Slack::default();
+        assert_eq!([68, 69, 85, 101, 999].map(|waste| after(waste, 8, usual)[0]), [16, 8, 4, 2, 2]);
+        assert_eq!(after(999, 9, usual), [16, 2]);
         assert_eq!(
-            [GIB, 4 * GIB - 1, 4 * GIB, 64 * GIB].map(|it| mib(2 * MIB, it)),
-            [8, 8, 16, 16]
+            [Slack::Fraction(0.5), Slack::Unlimited].map(|it| after(999, 1, it)),
+            [[16; 2]; 2]
         );
-        assert_eq!([GIB - 1, GIB].map(|it| mib(it, 8 * GIB)), [16, 32]);
-        assert_eq!(mib(GIB, 8 * GIB - 1), 16);
     }
 
     #[test]

@@ -22,6 +22,7 @@ pub(crate) enum Start {
 impl Pools {
     /// Serves a request that the fast path could not.
     pub fn start_slowly(&mut self, request: Request) -> Result<Start> {
+        self.review_habits();
         let request @ Request { bytes, stream, pools, .. } = self.rounded(request);
         let passes_own_limit = self.private.of(pools).is_some_and(|pool| {
             pool.terms
@@ -79,6 +80,8 @@ impl Pools {
             self.policy.note_live(self.in_use());
             self.collect_garbage(stream, 0);
         }
+        // Lodging is not worth a wait.
+        let request = Request { is_lodger: false, ..request };
         let Some(grant) = grown.or_else(|| self.allocate_in_place(request)) else {
             return self.allocate_when_short(request);
         };

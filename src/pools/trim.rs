@@ -2,6 +2,7 @@
 
 use super::Pools;
 use super::blocks::{Edit, Pool, PoolId, PoolNumber, State};
+use super::lodging::Habits;
 use super::stream_life::Account;
 use crate::driver::Outcome;
 use crate::size_index::Entry;
@@ -18,6 +19,7 @@ impl Pools {
         }
         self.release_idle(target)?;
         self.policy.start_afresh(self.in_use(), self.physical());
+        self.habits = Habits::default();
         for Account { appetite, .. } in &mut self.accounts {
             appetite.peak = appetite.live;
         }

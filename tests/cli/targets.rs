@@ -39,7 +39,7 @@ fn every_job_wastes_little_for_few_driver_calls() {
             modelled_microseconds += cost * report["chunks"][call].as_u64().unwrap();
         }
     }
-    assert!(modelled_microseconds <= 475_000, "{modelled_microseconds}");
+    assert!(modelled_microseconds <= 400_000, "{modelled_microseconds}");
 }
 
 #[test]

@@ -6,5 +6,6 @@
 
 mod child;
 mod drivers;
+mod growth;
 mod life;
 mod ordering;

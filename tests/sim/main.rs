@@ -8,6 +8,7 @@ mod hosted;
 mod model;
 mod moves;
 mod observers;
+mod patterns;
 mod peers;
 mod platforms;
 mod pools;

@@ -43,9 +43,9 @@ fn survivors_of_two_sleeps_a_free_and_two_wakings_keep_address_and_content() {
 #[test]
 fn only_chunks_with_live_blocks_are_copied_and_pinned_memory_is_used_again() {
     let (pool, lane, rig) = &rig_with_pool(Allocator::builder());
-    let [first, gap, last] = [GIB, 2 * GIB, 8 * MIB].map(|bytes| rig.take_in(pool, bytes, lane));
+    let [first, gap, last] = [GIB, 2 * GIB, 16 * MIB].map(|bytes| rig.take_in(pool, bytes, lane));
     rig.give(gap, lane);
-    let saved = GIB + 8 * MIB;
+    let saved = GIB + 16 * MIB;
     for round in 1..=3 {
         sleep(pool, Save).unwrap();
         assert!(matches!(pool.release_host_memory(), Err(Error::Asleep(_))));
