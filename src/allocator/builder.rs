@@ -160,7 +160,7 @@ impl Builder {
                 Step::Divisions(by_size, above) => {
                     let refuse = |why| Error::setting("roundup_power2_divisions", why);
                     let divisions = Divisions::new(by_size, Some(*above)).map_err(refuse)?;
-                    changes.push(Change::Divisions(divisions));
+                    changes.push(Change::Divisions(divisions.into()));
                 }
             }
         }

@@ -1,38 +1,35 @@
 //! The lock on the pools, and the turn that lets a growth give it up for the driver's calls.
 
 use std::ops::{Deref, DerefMut};
+use std::panic;
 use std::sync::PoisonError;
-use std::time::Duration;
-use std::{hint, panic};
 
 use super::Allocator;
 use crate::driver::cuda::{is_forked, require_parent};
 use crate::error::Result;
 use crate::pools::Pools;
-use crate::sync::{Mutex, MutexGuard, thread};
+use crate::sync::{self, Mutex, MutexGuard, thread};
 
 const USE: &str = "it used the allocator that it observes";
 const DROP: &str = "it dropped something of the allocator's, which is now leaked";
 
-/// Passing the pools to another core costs as much as dozens of operations. So a thread that finds
-/// the lock taken stays away for longer and longer, and busy threads get it in long runs.
-const SPINS: [u32; 3] = [32, 128, 512];
-const NAP: Duration = Duration::from_micros(50);
-/// After this many it waits to be woken, which costs the holder a system call.
-const NAPS: usize = if cfg!(shuttle) { 0 } else { 40 };
-
-type Guard<'a> = MutexGuard<'a, Pools>;
+type Guard<'a> = sync::Guard<'a, Pools>;
 
 /// The lock, with the right to begin a growth.
 pub(crate) struct Turn<'a> {
     allocator: &'a Allocator,
     /// `None` only inside [`Self::without_lock`].
     pools: Option<Guard<'a>>,
+    /// Set for a request that other threads might starve: it then never gives the lock up.
+    pub is_exclusive: bool,
     _turn: MutexGuard<'a, ()>,
 }
 
 impl Turn<'_> {
     pub fn without_lock<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        if self.is_exclusive {
+            return work();
+        }
         self.pools = None;
         let outcome = work();
         self.pools = Some(self.allocator.lock_amid_growth());
@@ -87,7 +84,7 @@ impl Allocator {
             stop_observer();
         }
         let _turn = wait_for(&self.0.turn);
-        Turn { allocator: self, pools: Some(self.lock_amid_growth()), _turn }
+        Turn { allocator: self, pools: Some(self.lock_amid_growth()), is_exclusive: false, _turn }
     }
 
     fn after_growth<'a>(&'a self, pools: Guard<'a>) -> Guard<'a> {
@@ -101,24 +98,12 @@ impl Allocator {
 
     #[inline(always)]
     fn lock_unless_observing(&self, offence: &'static str) -> Option<Guard<'_>> {
-        self.0.pools.try_lock().ok().or_else(|| self.wait_for_lock(offence))
+        self.0.pools.try_lock().or_else(|| self.wait_for_lock(offence))
     }
 
     #[cold]
     fn wait_for_lock(&self, offence: &'static str) -> Option<Guard<'_>> {
-        if self.is_observing(offence) {
-            return None;
-        }
-        for round in 0..SPINS.len() + NAPS {
-            match SPINS.get(round) {
-                Some(&count) => (0..count).for_each(|_| hint::spin_loop()),
-                None => thread::sleep(NAP),
-            }
-            if let Ok(pools) = self.0.pools.try_lock() {
-                return Some(pools);
-            }
-        }
-        Some(wait_for(&self.0.pools))
+        (!self.is_observing(offence)).then(|| self.0.pools.wait())
     }
 
     /// A thread that is inside an observer has the lock, and would wait for itself.

@@ -31,7 +31,7 @@ use crate::error::{Error, Result};
 use crate::interval_map::IntervalId;
 use crate::pools::{Grant, PoolNumber, Pools, Request};
 use crate::settings::Settings;
-use crate::sync::Mutex;
+use crate::sync::{Lock, Mutex};
 use crate::units::{Address, BLOCK_ALIGN};
 
 /// Allocates one device's memory, in the order of the streams that use it.
@@ -67,7 +67,7 @@ struct Shared {
     kind: Kind,
     #[cfg(feature = "sim")]
     sim: Option<crate::driver::sim::SimDriver>,
-    pools: Mutex<Pools>,
+    pools: Lock<Pools>,
     /// Held through the slow path, and taken before `pools`.
     turn: Mutex<()>,
     /// Lets a buffer skip the lock when nothing is being captured.
@@ -100,7 +100,7 @@ impl Shared {
             has_history: AtomicBool::new(settings.history > 0),
             callback: Mailbox::default(),
             observing: backing.observers.caller.clone(),
-            pools: Mutex::new(Pools::new(backing, settings)),
+            pools: Lock::new(Pools::new(backing, settings)),
         }
     }
 }

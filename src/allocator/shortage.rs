@@ -121,7 +121,8 @@ impl Allocator {
             };
             waits += 1;
             most_fences = pools.most_fences().max(most_fences);
-            kept_lock = (waits > UNLOCKED_ROUNDS * most_fences).then_some(pools);
+            pools.is_exclusive = waits > UNLOCKED_ROUNDS * most_fences;
+            kept_lock = Some(pools).filter(|pools| pools.is_exclusive);
             fence.wait()?;
         }
     }

@@ -188,7 +188,7 @@ impl Pools {
         let request = self.rounded(request);
         let pool = request.pool();
         let best = self.blocks.best_fit(pool, request.stream, request.len())?;
-        if best.is_idle() && !pool.is_private() && !self.is_unrivalled(request.stream) {
+        if best.is_idle() && pool == Pool::LARGE && !self.is_unrivalled(request.stream) {
             return self.allocate_among_rivals(request);
         }
         self.allocate_at(best, pool, request)

@@ -11,11 +11,8 @@ use crate::units::{Address, Span};
 pub(super) struct ChainId(u32);
 
 #[derive(Clone, Copy)]
-struct Cell {
-    /// The last unit that was put here.
-    unit: Span,
-    /// The unit's first cell, where `taken` is counted.
-    head: usize,
+struct Unit {
+    span: Span,
     taken: usize,
 }
 
@@ -24,7 +21,11 @@ pub(super) struct Chain {
     pub lowest: IntervalId,
     /// A cell is 2^this bytes.
     shift: u32,
-    cells: Vec<Cell>,
+    /// For each cell, the place in `units` of the last that was put there.
+    cells: Vec<u32>,
+    /// A place is used again when another unit covers its start.
+    units: Vec<Unit>,
+    spare: Vec<u32>,
 }
 
 /// What one active block adds to the pinned bytes and to the number of free stretches they make.
@@ -34,24 +35,47 @@ pub(super) struct Pinned {
     pub stretches: isize,
 }
 
+impl Unit {
+    /// The first block in a unit pins the rest of it. Any other takes its part out of one stretch.
+    #[inline(always)]
+    fn count(&mut self, part: usize, is_active: bool, sum: &mut Pinned) {
+        let others = if is_active { self.taken } else { self.taken - part };
+        self.taken = if is_active { others + part } else { others };
+        sum.bytes += if others == 0 { self.span.len() as isize } else { 0 } - part as isize;
+        sum.stretches -= isize::from(others > 0);
+    }
+}
+
 impl Chain {
     /// With no granule, the chain is one unit.
     pub fn new(span: Span, lowest: IntervalId, granule: Option<usize>) -> Self {
-        let whole = granule.is_none().then_some(Cell { unit: span, head: 0, taken: 0 });
         let shift = granule.unwrap_or(span.len().next_power_of_two()).ilog2();
-        Self { span, lowest, shift, cells: Vec::from_iter(whole) }
+        let (cells, units, spare) = Default::default();
+        let mut chain = Self { span, lowest, shift, cells, units, spare };
+        if granule.is_none() {
+            chain.add_unit(span);
+        }
+        chain
     }
 
-    pub fn add_unit(&mut self, unit: Span) {
-        let cells = self.cell(unit.start)..self.cell(unit.end);
-        let cell = Cell { unit, head: cells.start, taken: 0 };
-        self.cells.resize(self.cells.len().max(cells.end), cell);
-        self.cells[cells].fill(cell);
+    pub fn add_unit(&mut self, span: Span) {
+        let cells = self.cell(span.start)..self.cell(span.end - 1) + 1;
+        self.cells.resize(self.cells.len().max(cells.end), u32::MAX);
+        for cell in cells.clone() {
+            let old = self.units.get(self.cells[cell] as usize);
+            if old.is_some_and(|old| self.cell(old.span.start) == cell) {
+                self.spare.push(self.cells[cell]);
+            }
+        }
+        let place = self.spare.pop().unwrap_or(self.units.len() as u32);
+        self.units.resize(self.units.len().max(place as usize + 1), Unit { span, taken: 0 });
+        self.units[place as usize] = Unit { span, taken: 0 };
+        self.cells[cells].fill(place);
     }
 
     /// The free bytes that are pinned in a unit.
     pub fn pinned_in(&self, unit: Span) -> usize {
-        let taken = self.cells[self.cell(unit.start)].taken;
+        let Unit { taken, .. } = self.units[self.cells[self.cell(unit.start)] as usize];
         if taken > 0 { unit.len() - taken } else { 0 }
     }
 
@@ -59,29 +83,23 @@ impl Chain {
     /// just below and above it.
     #[inline(always)]
     pub fn count(&mut self, block: Span, is_active: bool, is_free_beside: [bool; 2]) -> Pinned {
-        let low @ Cell { unit, .. } = self.cells[self.cell(block.start)];
-        let mut sum = Pinned::default();
-        let mut part = block;
-        let mut high = low;
-        if unit.end < block.end {
-            high = self.cells[self.cell(block.end - 1)];
-            self.count_part(low, unit.end - block.start, is_active, &mut sum);
-            part.start = high.unit.start;
+        let (mut sum, mut part) = (Pinned::default(), block);
+        let mut unit = self.unit_at(block.start);
+        sum.stretches += isize::from(is_free_beside[0] & (unit.span.start < block.start));
+        if unit.span.end < block.end {
+            unit.count(unit.span.end - block.start, is_active, &mut sum);
+            unit = self.unit_at(block.end - 1);
+            part.start = unit.span.start;
         }
-        self.count_part(high, part.len(), is_active, &mut sum);
-        sum.stretches += isize::from(is_free_beside[0] & (unit.start < block.start))
-            + isize::from(is_free_beside[1] & (block.end < high.unit.end));
+        unit.count(part.len(), is_active, &mut sum);
+        sum.stretches += isize::from(is_free_beside[1] & (block.end < unit.span.end));
         sum
     }
 
-    /// The first block in a unit pins the rest of it. Any other takes its part out of one stretch.
     #[inline(always)]
-    fn count_part(&mut self, cell: Cell, part: usize, is_active: bool, sum: &mut Pinned) {
-        let taken = &mut self.cells[cell.head].taken;
-        let others = if is_active { *taken } else { *taken - part };
-        *taken = if is_active { others + part } else { others };
-        sum.bytes += if others == 0 { cell.unit.len() as isize } else { 0 } - part as isize;
-        sum.stretches -= isize::from(others > 0);
+    fn unit_at(&mut self, at: Address) -> &mut Unit {
+        let place = self.cells[self.cell(at)];
+        &mut self.units[place as usize]
     }
 
     #[inline]
@@ -111,7 +129,7 @@ impl Chains {
 
     pub fn remove(&mut self, id: ChainId) {
         let chain = &mut self[id];
-        (chain.span.end, chain.cells) = (chain.span.start, Vec::new());
+        *chain = Chain::new(Span::at(chain.span.start, 0), chain.lowest, Some(1));
         self.spare.push(id);
     }
 

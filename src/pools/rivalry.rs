@@ -23,7 +23,7 @@ pub(super) struct Appetite {
     pub has_rival: bool,
 }
 
-/// To draw is to take idle memory, or to grow.
+/// To draw is to take a large idle block, or to take the slow path.
 #[derive(Default)]
 pub(super) struct Draws {
     last_stream: StreamId,
@@ -38,7 +38,7 @@ impl Pools {
         self.draws.last_stream == stream && !self.account(stream).appetite.has_rival
     }
 
-    /// The fast path for any other stream, where the best fit is an idle block.
+    /// The fast path for any other stream, where the best fit is an idle block of the large pool.
     #[cold]
     pub(super) fn allocate_among_rivals(&mut self, request: Request) -> Option<Grant> {
         self.take_over(request.stream);

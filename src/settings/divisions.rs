@@ -11,8 +11,8 @@ const OCTAVES: usize = 24;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Divisions {
     counts: [usize; OCTAVES],
-    /// What follows from those: by a size's highest bit, its step less one.
-    masks: [usize; usize::BITS as usize],
+    /// What follows from those: by a size's highest bit, that of its step.
+    step_bits: [u8; usize::BITS as usize],
 }
 
 impl Default for Divisions {
@@ -46,17 +46,17 @@ impl Divisions {
     }
 
     fn of(counts: [usize; OCTAVES]) -> Self {
-        let mask = |power: usize| {
+        let step_bit = |power: usize| {
             let count = counts[power.saturating_sub(MIB.ilog2() as usize).min(OCTAVES - 1)];
-            BLOCK_ALIGN.max(if count > 1 { (1 << power) / count } else { 0 }) - 1
+            BLOCK_ALIGN.max(if count > 1 { (1 << power) / count } else { 0 }).ilog2() as u8
         };
-        Self { counts, masks: std::array::from_fn(mask) }
+        Self { counts, step_bits: std::array::from_fn(step_bit) }
     }
 
     /// The size of the block for a request.
     #[inline]
     pub fn round(&self, bytes: usize) -> usize {
-        let mask = self.masks[(bytes | 1).ilog2() as usize];
+        let mask = (1 << self.step_bits[(bytes | 1).ilog2() as usize]) - 1;
         (bytes + mask) & !mask
     }
 }

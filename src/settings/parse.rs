@@ -17,7 +17,7 @@ const KEYS: [(&str, Reader); 11] = [
     ("chunk_size", |text| optional(text, size).map(Change::ChunkSize)),
     ("history", history),
     ("backtraces", |text| switch(text).map(Change::Backtraces)),
-    ("roundup_power2_divisions", |text| divisions(text).map(Change::Divisions)),
+    ("roundup_power2_divisions", |text| divisions(text).map(Box::new).map(Change::Divisions)),
     ("per_process_memory_fraction", |text| fraction(text).map(Change::MemoryFraction)),
     ("garbage_collection_threshold", |it| optional(it, fraction).map(Change::CollectionThreshold)),
     ("max_split_size_mb", |text| optional(text, mebibytes).map(Change::MaxSplitMib)),

@@ -23,7 +23,6 @@
 #include <memory>
 #include <mutex>
 #include <set>
-#include <utility>
 #include <vector>
 
 namespace {
@@ -217,12 +216,12 @@ CALL(cuMemGetAllocationGranularity, (size_t * bytes, void*, int), *bytes = GRANU
 CALL(cuMemAddressReserve, (uintptr_t * start, size_t size, size_t, void*, uint64_t),
      *start = (reinterpret_cast<uintptr_t>(reserve(nullptr, size + GRANULE, 0)) | (GRANULE - 1)) + 1)
 CALL(cuMemAddressFree, (char* start, size_t size), munmap(start, size))
-// Lets a test act in the middle of a growth.
-void (*before_next_chunk)() = nullptr;
+// Lets a test act in the middle of a growth. If it says no, there is no memory.
+bool (*before_each_chunk)() = nullptr;
 
 extern "C" int cuMemCreate(Chunk** chunk, size_t size, const Properties* properties, uint64_t) {
-  if (auto action = before_next_chunk ? std::exchange(before_next_chunk, nullptr) : nullptr) {
-    action();
+  if (before_each_chunk && !before_each_chunk()) {
+    return OUT_OF_MEMORY;
   }
   int outcome = OUT_OF_MEMORY, device = properties->device;
   int code = call([&] {

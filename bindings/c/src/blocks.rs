@@ -10,7 +10,7 @@ use crate::labels::labelled;
 use crate::leftovers::{self, Live};
 use crate::status::{Failure, Result, Status, guarded, status_of};
 use crate::streams::stream_of;
-use crate::{current_pool, devices, imports};
+use crate::{current_pool, devices, imports, owners};
 
 /// # Safety
 /// As for [`stream_of`].
@@ -21,13 +21,14 @@ pub(crate) unsafe fn allocate(
     stream: *mut c_void,
 ) -> Result<*mut c_void> {
     let allocator = devices::open(device)?;
-    devices::note_use(allocator);
     let is_plain = !allocator.takes_labels() && !current_pool::is_any_in_use();
-    // SAFETY: passed on to the caller, here and below.
+    // SAFETY: passed on to the caller.
     let cached = is_plain.then(|| unsafe { allocator.allocate_cached(bytes, stream.addr()) });
     // SAFETY: as above.
     let in_full = || unsafe { allocate_in_full(allocator, bytes, stream) };
-    Ok(ptr::without_provenance_mut(cached.flatten().map_or_else(in_full, Ok)? as usize))
+    let address = cached.flatten().map_or_else(in_full, Ok)?;
+    owners::note(address, allocator);
+    Ok(ptr::without_provenance_mut(address as usize))
 }
 
 /// # Safety
@@ -44,7 +45,9 @@ pub(crate) fn free(pointer: *mut c_void) -> Result {
     if pointer.is_null() || devices::is_forked() {
         return Ok(());
     }
-    let free_on = |allocator| match Hosted::free_at(allocator, pointer.addr() as u64) {
+    let address = pointer.addr() as u64;
+    let allocator = owners::take(address).ok_or_else(|| unknown(pointer))?;
+    let free = || match allocator.free_at(address) {
         Freed::Done => Some(()),
         Freed::Unknown => None,
         Freed::NotYet(block, far_devices) => {
@@ -52,7 +55,7 @@ pub(crate) fn free(pointer: *mut c_void) -> Result {
             Some(())
         }
     };
-    devices::search(|it| labelled(it, || free_on(it))).ok_or_else(|| unknown(pointer))
+    labelled(allocator, free).ok_or_else(|| unknown(pointer))
 }
 
 pub(crate) fn trim(allocator: &Hosted, target: usize) -> Result<usize> {
@@ -63,8 +66,13 @@ pub(crate) fn trim(allocator: &Hosted, target: usize) -> Result<usize> {
 #[cfg(unix)]
 pub(crate) fn export(pointer: *mut c_void) -> Result<allocator::Export> {
     devices::require_parent()?;
-    let export = devices::search(|allocator| allocator.export_at(pointer.addr() as u64));
+    let export = ask_owner(pointer, Hosted::export_at);
     Ok(export.ok_or_else(|| unknown(pointer))??)
+}
+
+fn ask_owner<T>(pointer: *mut c_void, ask: impl FnOnce(&Hosted, u64) -> Option<T>) -> Option<T> {
+    let address = pointer.addr() as u64;
+    ask(owners::find(address)?, address)
 }
 
 #[cold]
@@ -120,9 +128,8 @@ pub unsafe extern "C" fn cuvmm_record_stream(
         }
         // SAFETY: the caller's promise.
         let stream = unsafe { stream_of(devices::open(device)?, stream) }?;
-        let record =
-            |it: &Hosted| it.record_stream_at(pointer.addr() as u64, &stream).then_some(());
-        let found = devices::search(record).or_else(|| imports::describe(pointer.addr()).map(drop));
+        let own = ask_owner(pointer, |it, at| it.record_stream_at(at, &stream).then_some(()));
+        let found = own.or_else(|| imports::describe(pointer.addr()).map(drop));
         found.ok_or_else(|| unknown(pointer))
     })
 }
@@ -139,7 +146,7 @@ pub unsafe extern "C" fn cuvmm_describe(
 ) -> Status {
     status_of(|| {
         devices::require_parent()?;
-        let own = devices::search(|it| Some((it.device(), it.len_at(pointer.addr() as u64)?)));
+        let own = ask_owner(pointer, |it, at| Some((it.device(), it.len_at(at)?)));
         let found = own.or_else(|| imports::describe(pointer.addr()));
         let (ordinal, len) = found.ok_or_else(|| unknown(pointer))?;
         // SAFETY: the caller's promise.

@@ -1,9 +1,7 @@
 //! The process's allocators, one for each device. They are never dropped, so a free at exit is safe.
 
-use std::cell::Cell;
 use std::ffi::{c_char, c_int};
-use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 pub(crate) use allocator::host::is_forked;
@@ -22,11 +20,9 @@ pub const CUVMM_MAX_DEVICES: usize = 64;
 static ALLOCATORS: [OnceLock<Hosted>; CUVMM_MAX_DEVICES] =
     [const { OnceLock::new() }; CUVMM_MAX_DEVICES];
 
-static FIRST: OnceLock<&Hosted> = OnceLock::new();
-/// Spares the usual process a thread-local variable, which is slow in a shared library.
+/// The ordinal of the allocator that was made first. Like the next, it is set before any can be had.
+static FIRST: AtomicUsize = AtomicUsize::new(CUVMM_MAX_DEVICES);
 static HAS_SEVERAL: AtomicBool = AtomicBool::new(false);
-
-thread_local!(static LAST_USED: Cell<Option<&'static Hosted>> = const { Cell::new(None) });
 
 #[inline]
 pub(crate) fn require_parent() -> Result {
@@ -63,36 +59,14 @@ pub(crate) fn find(device: c_int) -> Result<Option<&'static Hosted>> {
     Ok(Some(allocator))
 }
 
-/// The thread is likely to free on this device next.
 #[inline]
-pub(crate) fn note_use(allocator: &'static Hosted) {
-    if HAS_SEVERAL.load(Ordering::Relaxed) {
-        set_last_used(allocator);
-    }
+pub(crate) fn first() -> Option<&'static Hosted> {
+    ALLOCATORS.get(FIRST.load(Ordering::Relaxed))?.get()
 }
 
-/// The first answer from an allocator. A pointer doesn't tell its device, so the likeliest goes first.
 #[inline]
-pub(crate) fn search<T>(ask: impl Fn(&'static Hosted) -> Option<T>) -> Option<T> {
-    let only = FIRST.get().copied().filter(|_| !HAS_SEVERAL.load(Ordering::Relaxed));
-    let likeliest = only.or_else(last_used)?;
-    ask(likeliest).or_else(|| search_others(likeliest, &ask))
-}
-
-#[inline(never)]
-fn set_last_used(allocator: &'static Hosted) {
-    LAST_USED.set(Some(allocator));
-}
-
-#[inline(never)]
-fn last_used() -> Option<&'static Hosted> {
-    LAST_USED.get().or_else(|| all_open().next())
-}
-
-#[cold]
-fn search_others<T>(asked: &Hosted, ask: &dyn Fn(&'static Hosted) -> Option<T>) -> Option<T> {
-    let mut others = all_open().filter(|&other| !ptr::eq(other, asked));
-    others.find_map(|other| ask(other).inspect(|_| note_use(other)))
+pub(crate) fn has_several() -> bool {
+    HAS_SEVERAL.load(Ordering::Relaxed)
 }
 
 pub(crate) fn all_open() -> impl Iterator<Item = &'static Hosted> {
@@ -108,9 +82,11 @@ fn make(device: c_int) -> Result<&'static Hosted> {
         return Ok(allocator);
     }
     let allocator = Hosted::new(Allocator::builder().device(ordinal))?;
-    let allocator = ALLOCATORS[ordinal].get_or_init(|| allocator);
-    HAS_SEVERAL.store(FIRST.set(allocator).is_err(), Ordering::Relaxed);
-    Ok(allocator)
+    match first() {
+        Some(_) => HAS_SEVERAL.store(true, Ordering::Relaxed),
+        None => FIRST.store(ordinal, Ordering::Relaxed),
+    }
+    Ok(ALLOCATORS[ordinal].get_or_init(|| allocator))
 }
 
 fn count() -> Result<usize> {

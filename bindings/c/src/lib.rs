@@ -15,6 +15,7 @@ mod handles;
 mod imports;
 mod labels;
 mod leftovers;
+mod owners;
 mod streams;
 
 mod pools;

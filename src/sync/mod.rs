@@ -1,10 +1,14 @@
 //! Locks and threads: std's, or under `--cfg shuttle` those of the model checker.
 
+#[cfg_attr(shuttle, path = "checked_lock.rs")]
+mod lock;
+
 #[cfg(shuttle)]
 use shuttle as source;
 #[cfg(not(shuttle))]
 use std as source;
 
+pub(crate) use self::lock::{Guard, Lock};
 #[cfg(feature = "sim")]
 pub(crate) use self::source::sync::Condvar;
 pub(crate) use self::source::sync::{Mutex, MutexGuard, RwLock};
