@@ -67,12 +67,12 @@ impl<V: Copy> IntervalMap<V> {
         Some(self.node(id).above).filter(|&link| link != END)
     }
 
-    /// Those of the neighbours below and above.
+    /// The neighbours below and above, with their values.
     #[inline(always)]
-    pub fn values_beside(&self, id: IntervalId) -> [Option<&V>; 2] {
+    pub fn beside(&self, id: IntervalId) -> [Option<(IntervalId, &V)>; 2] {
         let &Node { below, above, .. } = self.node(id);
-        let value = |link: IntervalId| self.nodes.get(link.0 as usize).map(|node| &node.value);
-        [value(below), value(above)]
+        let follow = |link: IntervalId| Some((link, &self.nodes.get(link.0 as usize)?.value));
+        [follow(below), follow(above)]
     }
 
     pub fn is_whole_chain(&self, id: IntervalId) -> bool {

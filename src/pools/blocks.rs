@@ -153,8 +153,8 @@ pub(super) struct View {
 impl View {
     #[inline(always)]
     fn of(map: &IntervalMap<Label>, id: IntervalId) -> Self {
-        let is_free = |label: Option<&Label>| label.is_some_and(|it| !it.state.is_taken());
-        let [below, above] = map.values_beside(id);
+        let is_free = |it: Option<(_, &Label)>| it.is_some_and(|(_, it)| !it.state.is_taken());
+        let [below, above] = map.beside(id);
         let is_free_beside = [is_free(below), is_free(above)];
         Self { id, span: map.span(id), label: map.value(id), is_free_beside }
     }
@@ -413,12 +413,15 @@ impl Blocks {
         let Self { map, rows, .. } = self;
         map.value_mut(id).state = label.state;
         let Some(index) = rows.index_for(label) else { return id };
-        let joins = map.values_beside(id).map(|it| it.is_some_and(|it| it.state == label.state));
-        if let Some(above) = map.above(id).filter(|_| joins[1]) {
+        let [below, above] = map.beside(id);
+        let joins = |&(_, other): &(IntervalId, &Label)| other.state == label.state;
+        let [below, above] =
+            [below.filter(joins).map(|it| it.0), above.filter(joins).map(|it| it.0)];
+        if let Some(above) = above {
             index.remove(Entry::new(above, map.span(above)));
             map.merge(id, above);
         }
-        if let Some(below) = map.below(id).filter(|_| joins[0]) {
+        if let Some(below) = below {
             index.remove(Entry::new(below, map.span(below)));
             map.merge(below, id);
             id = below;
