@@ -5,10 +5,22 @@
 //! a live pointer. Where the driver has no virtual memory management, it falls back to
 //! `cuMemAlloc`.
 //!
+//! ```no_run
+//! let stream = cudarc::driver::CudaContext::new(0)?.new_stream()?;
+//! let allocator = cuvmm::Allocator::new(0)?;
+//! let zeros = allocator.on(&stream)?.alloc_zeros::<f32>(1 << 20)?;
+//! assert_eq!(stream.clone_dtoh(&zeros)?[0], 0.0);
+//! println!("{}", allocator.stats().breakdown);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
 //! Start at [`Allocator`], and at [`StreamAllocator`] for typed buffers that work with cudarc. A
 //! [`Pool`] keeps memory apart, to put it to sleep or share it with other processes. The
 //! feature `cublas` adds a wrapper for cudarc's `CudaBlas`, `backtrace` puts backtraces into the
 //! history, and `sim` adds a simulated driver for tests that have no GPU.
+//!
+//! What these docs show keeps working in later releases. What they hide serves the project's own
+//! bindings and tests, and may change.
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("cuvmm needs a 64-bit target");

@@ -10,8 +10,8 @@ pub type ObserverResult = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 /// Hears of each range of addresses after it is mapped, and before it is unmapped or freed.
 /// [`Allocator::observe`](crate::Allocator::observe) registers one.
 ///
-/// A chunk that moves is mapped at its new addresses first. Its old ones go once the work that uses
-/// them has run. Chunks need not go in the groups that they came in.
+/// A chunk that moves is mapped at its new addresses first. Its old ones go at a growth or a trim
+/// after the work that uses them has run. Chunks need not go in the groups that they came in.
 ///
 /// The calls come one at a time, with the device's context current and the allocator locked. So
 /// they must not use any allocator, which could deadlock. With its own that counts as a failure: a
@@ -20,6 +20,26 @@ pub type ObserverResult = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 ///
 /// An error or a panic is kept for [`Registration::check`](crate::Registration::check), and changes
 /// nothing else: the range still comes or goes, and the observer goes on hearing.
+///
+/// ```no_run
+/// use cuvmm::{MappedRange, Observer, ObserverResult};
+///
+/// struct Log;
+///
+/// impl Observer for Log {
+///     fn mapped(&mut self, range: &MappedRange) -> ObserverResult {
+///         Ok(range.chunks().for_each(|chunk| println!("+ {chunk:#x?}")))
+///     }
+///
+///     fn unmapping(&mut self, range: &MappedRange) -> ObserverResult {
+///         Ok(range.chunks().for_each(|chunk| println!("- {chunk:#x?}")))
+///     }
+/// }
+///
+/// let allocator = cuvmm::Allocator::new(0)?;
+/// let registration = allocator.observe(Log);
+/// # Ok::<(), cuvmm::Error>(())
+/// ```
 pub trait Observer: Send + 'static {
     /// The range can be used from now on.
     fn mapped(&mut self, range: &MappedRange) -> ObserverResult;

@@ -43,7 +43,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             }
             _ => {
                 chain[at].2 = value;
-                map.set_value(id, value);
+                *map.value_mut(id) = value;
             }
         }
 

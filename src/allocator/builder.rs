@@ -84,7 +84,7 @@ impl Builder {
         self.change(Change::Slack(slack))
     }
 
-    /// The size of the chunks behind requests over 1 MiB, which is rounded up to whole granules.
+    /// The size of the chunks in the pool for requests over 1 MiB, which is rounded up to whole granules.
     ///
     /// Smaller chunks waste less, and cost more driver calls. By default the size follows the
     /// memory in use and the room that there is. It has no effect on the fallback.

@@ -221,6 +221,7 @@ impl Allocator {
     ///
     /// This is slow, and meant for tests. An error is a bug in cuvmm.
     #[cfg(feature = "sim")]
+    #[doc(hidden)]
     pub fn audit(&self) -> Result<(), String> {
         self.lock().audit()
     }

@@ -103,11 +103,6 @@ impl Device {
         Ok(self.call(|driver| driver.memory_info())?.0.min(MAX_BYTES))
     }
 
-    /// Whether the device shares the host's memory.
-    pub fn is_integrated(&self) -> Outcome<bool> {
-        self.driver.has(self.ordinal, Attribute::Integrated)
-    }
-
     /// A driver that is older than the attribute doesn't have the feature.
     pub fn has(&self, attribute: Attribute) -> Outcome<bool> {
         match self.driver.has(self.ordinal, attribute) {

@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::Pools;
-use super::blocks::{Label, Pool, PoolId, State};
 use super::fences::Cargo;
+use super::labels::{Label, Pool, PoolId, State};
 use super::private::Private;
 use crate::backing::Kind;
 use crate::size_index::{Entry, SizeIndex};

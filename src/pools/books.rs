@@ -1,7 +1,8 @@
 //! The moments of a block's life, and of a chunk's, that the statistics and the history count.
 
 use super::Pools;
-use super::blocks::{Label, Pool, PoolNumber, State, View};
+use super::blocks::View;
+use super::labels::{Label, Pool, PoolNumber, State};
 use crate::interval_map::IntervalId;
 use crate::snapshot::Action;
 use crate::stats::{Breakdown, Gauge, Meter, PoolStats, Stats, Tally};

@@ -1,7 +1,7 @@
 //! Finding the chunks that a request may take from elsewhere.
 
 use super::Pools;
-use super::blocks::{Pool, PoolId, State};
+use super::labels::{Pool, PoolId, State};
 use super::site::Site;
 use crate::driver::ChunkFlags;
 use crate::interval_map::IntervalId;

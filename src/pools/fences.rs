@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use smallvec::SmallVec;
 
 use super::Pools;
-use super::blocks::{Epoch, Pool, PoolId, PoolNumber, State};
 use super::graphs::GraphId;
+use super::labels::{Epoch, Pool, PoolId, PoolNumber, State};
 use crate::driver::Outcome;
 use crate::interval_map::IntervalId;
 use crate::streams::{Fence, StreamId, Streams};

@@ -5,8 +5,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::blocks::{PoolId, PoolNumber};
 use super::fences::Cargo;
+use super::labels::{PoolId, PoolNumber};
 use super::{Pools, Progress, Request};
 use crate::driver::{CaptureId, Outcome};
 use crate::error::{Error, Result};

@@ -1,12 +1,13 @@
 //! Deciding where and on what terms memory is put behind a request.
 
-use super::blocks::{Edit, Pool, State};
+use super::blocks::Edit;
 use super::growth::Growth;
+use super::labels::{Pool, State};
 use super::plan::{Planner, Terms};
 use super::site::Site;
 use super::{Grant, Pools, Request, policy};
 use crate::backing::{Kind, Tenant};
-use crate::driver::Outcome;
+use crate::driver::{Attribute, Outcome};
 use crate::stats::SizeClass;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -92,7 +93,7 @@ impl Pools {
     pub(super) fn ceiling(&self, effort: Effort) -> Outcome<usize> {
         let device = &self.backing.device;
         // Where the host shares the memory, the driver may have more to give than it calls free.
-        if effort == Effort::LastResort && device.is_integrated()? {
+        if effort == Effort::LastResort && device.has(Attribute::Integrated)? {
             return Ok(self.capacity());
         }
         Ok(self.capacity().min(self.physical() + device.free_bytes()?))

@@ -5,9 +5,10 @@
 
 use smallvec::SmallVec;
 
-use super::blocks::{Claim, Edit, Pool, State};
+use super::blocks::{Claim, Edit};
 use super::donors::Donor;
 use super::fences::Cargo;
+use super::labels::{Pool, State};
 use super::plan::Plan;
 use super::site::Site;
 use super::{Grant, Pools, Request};

@@ -4,7 +4,7 @@
 //! small pool it pins next to nothing, and costs more driver calls. So it lodges there only in a job
 //! that has had a chunk's worth of middling blocks, and in which they are few and seldom freed.
 
-use super::blocks::{Pool, SMALL_REQUEST, State};
+use super::labels::{Pool, SMALL_REQUEST, State};
 use super::policy::USUAL_CHUNK;
 use super::{Pools, Request};
 use crate::backend::Backend;

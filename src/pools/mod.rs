@@ -9,6 +9,7 @@ mod fences;
 mod graphs;
 mod grow;
 mod growth;
+mod labels;
 mod lodging;
 mod pins;
 mod plan;
@@ -30,12 +31,13 @@ mod workspaces;
 
 use std::collections::HashMap;
 
-pub(crate) use self::blocks::PoolNumber;
-use self::blocks::{Blocks, Fit, Label, Pool, PoolId, SMALL_REQUEST, State, View};
+use self::blocks::{Blocks, Fit, View};
 use self::books::Books;
 use self::fences::Cargo;
 pub(crate) use self::graphs::GraphId;
 use self::graphs::Graphs;
+pub(crate) use self::labels::PoolNumber;
+use self::labels::{Label, Pool, PoolId, SMALL_REQUEST, State};
 use self::lodging::Habits;
 use self::pointers::Pointers;
 use self::policy::Policy;

@@ -153,3 +153,40 @@ impl std::ops::IndexMut<ChainId> for Chains {
         &mut self.all[id.0 as usize]
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn span(start: u64, end: u64) -> Span {
+        Span { start: Address(start), end: Address(end) }
+    }
+
+    #[test]
+    fn a_block_pins_the_rest_of_the_units_at_its_ends() {
+        let mut chain = Chain::new(span(0, 64), IntervalId(0), Some(2));
+        [span(0, 8), span(8, 12), span(12, 28)].into_iter().for_each(|unit| chain.add_unit(unit));
+        let mut count = |block, is_active, is_free_beside| {
+            let Pinned { bytes, stretches } = chain.count(block, is_active, is_free_beside);
+            (bytes, stretches)
+        };
+        assert_eq!(count(span(3, 13), true, [true; 2]), (3 + 15, 2));
+        assert_eq!(count(span(20, 22), true, [true; 2]), (-2, 1));
+        assert_eq!(count(span(0, 3), true, [false; 2]), (-3, -1));
+        assert_eq!(count(span(3, 13), false, [false, true]), (-5 - 1, -1));
+        assert_eq!(
+            [span(0, 8), span(8, 12), span(12, 28)].map(|it| chain.pinned_in(it)),
+            [5, 0, 14]
+        );
+    }
+
+    #[test]
+    fn the_places_of_units_that_have_been_covered_are_used_again() {
+        let mut chain = Chain::new(span(0, 64), IntervalId(0), Some(2));
+        for len in [2, 8, 4, 16, 2, 8].into_iter().cycle().take(60) {
+            (0..64).step_by(len).for_each(|at| chain.add_unit(span(at, at + len as u64)));
+            assert!((0..64).all(|at| chain.unit_at(Address(at)).span.len() == len));
+        }
+        assert_eq!(chain.units.len(), 32);
+    }
+}

@@ -144,7 +144,7 @@ impl<F: FnOnce() -> Vec<Donor>> Planner<F> {
 mod tests {
     use super::*;
     use crate::interval_map::IntervalId;
-    use crate::pools::blocks::Pool;
+    use crate::pools::labels::Pool;
     use crate::units::Address;
 
     const HELD: usize = 100;

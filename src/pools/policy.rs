@@ -4,7 +4,7 @@
 //! jobs have some 10 to 25 such edges at their peak, so waste goes with the size of a chunk. The
 //! driver charges by the chunk, so time goes with its inverse.
 
-use super::blocks::{Pool, SMALL_REQUEST};
+use super::labels::{Pool, SMALL_REQUEST};
 use super::private::PoolTerms;
 use crate::backend::Backend;
 use crate::settings::{Settings, Slack, UNSPLIT_WASTE};

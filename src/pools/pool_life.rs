@@ -5,7 +5,8 @@
 //! and all. A pool that is asleep, or whose chunks have flags, lingers until it is empty instead:
 //! an importer must never find others' data in a chunk.
 
-use super::blocks::{Edit, PoolId, PoolNumber, State};
+use super::blocks::Edit;
+use super::labels::{PoolId, PoolNumber, State};
 use super::private::{PoolTerms, Private, Rdma};
 use super::{Pools, Request};
 use crate::backend::Backend;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::blocks::{Pool, PoolId, PoolNumber};
+use super::labels::{Pool, PoolId, PoolNumber};
 use super::sleep::Nap;
 use crate::driver::ChunkFlags;
 use crate::stats::PoolStats;

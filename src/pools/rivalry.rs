@@ -4,7 +4,7 @@
 //! If it always took the best fit, they would have to grow. So a stream with a rival is held to the
 //! rule that holds the whole allocator: past its own peak, it moves what it has before it takes more.
 
-use super::blocks::Pool;
+use super::labels::Pool;
 use super::{Grant, Pools, Request};
 use crate::size_index::Entry;
 use crate::streams::StreamId;

@@ -1,7 +1,7 @@
 //! Growing on the fallback: a new segment, or an idle one of the general pools.
 
-use super::blocks::PoolId;
 use super::grow::Effort;
+use super::labels::PoolId;
 use super::site::Site;
 use super::{Grant, Pools, Request, policy};
 use crate::driver::Outcome;

@@ -5,8 +5,8 @@
 use std::collections::HashMap;
 
 use super::Pools;
-use super::blocks::PoolNumber;
 use super::fences::Cargo;
+use super::labels::PoolNumber;
 use crate::description::Description;
 use crate::driver::Descriptor;
 use crate::error::{Error, Result};

@@ -3,7 +3,8 @@
 use smallvec::SmallVec;
 
 use super::Request;
-use super::blocks::{Blocks, Pool, State};
+use super::blocks::Blocks;
+use super::labels::{Pool, State};
 use crate::interval_map::IntervalId;
 use crate::units::{Address, Span};
 

@@ -5,8 +5,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::blocks::{Edit, PoolId, PoolNumber, State};
+use super::blocks::Edit;
 use super::grow::Effort;
+use super::labels::{PoolId, PoolNumber, State};
 use super::slow_path::unless_short;
 use super::{Pools, Progress};
 use crate::backing::{HostStore, Placement};

@@ -1,8 +1,8 @@
 //! The order in which dearer and dearer means are tried for a request.
 
-use super::blocks::PoolId;
 use super::grow::Effort;
 use super::growth::{Grown, Growth};
+use super::labels::PoolId;
 use super::site::Site;
 use super::{Grant, Pools, Progress, Request};
 use crate::backend::Backend;

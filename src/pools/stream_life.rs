@@ -1,8 +1,8 @@
 //! When a stream is opened, how long it is kept, and the end of them all.
 
 use super::Pools;
-use super::blocks::Epoch;
 use super::fences::Cargo;
+use super::labels::Epoch;
 use super::rivalry::Appetite;
 use crate::driver::{Outcome, with_second_try};
 use crate::error::{DriverError, Error, Result};

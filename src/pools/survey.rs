@@ -1,7 +1,7 @@
 //! Describing every segment and block.
 
 use super::Pools;
-use super::blocks::{Label, State};
+use super::labels::{Label, State};
 use crate::interval_map::IntervalId;
 use crate::snapshot::{BlockState, Segment, SegmentBlock, Snapshot};
 use crate::stats::SizeClass;

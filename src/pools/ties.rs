@@ -8,8 +8,8 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::Pools;
-use super::blocks::State;
 use super::fences::Cargo;
+use super::labels::State;
 use crate::interval_map::IntervalId;
 use crate::streams::{Fence, StreamId};
 

@@ -1,7 +1,8 @@
 //! Giving memory back to the driver.
 
 use super::Pools;
-use super::blocks::{Edit, Pool, PoolId, PoolNumber, State};
+use super::blocks::Edit;
+use super::labels::{Pool, PoolId, PoolNumber, State};
 use super::lodging::Habits;
 use super::stream_life::Account;
 use crate::driver::Outcome;

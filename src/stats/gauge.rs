@@ -60,7 +60,7 @@ pub(crate) enum SizeClass {
 pub struct PoolGauges {
     /// In both.
     pub all: Gauge,
-    /// In the pools for requests up to 1 MiB.
+    /// In the pools for requests up to 1 MiB, where a few larger blocks lie too.
     pub small_pool: Gauge,
     /// In the pools for larger ones.
     pub large_pool: Gauge,

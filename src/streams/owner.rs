@@ -62,3 +62,22 @@ impl Drop for Reference {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_owners_of_one_stream_share_a_reference_until_the_last_goes() {
+        let (stream, other): (Shared, Shared) = (Arc::new(1), Arc::new(2));
+        let [first, second] = [0; 2].map(|_| StreamOwner::new(stream.clone()));
+        assert!(first == second && first != StreamOwner::new(other));
+        assert_eq!(Arc::strong_count(&stream), 2);
+
+        let is_listed = || references().contains_key(&Arc::as_ptr(&stream).addr());
+        drop(first);
+        assert!(is_listed());
+        drop(second);
+        assert!(!is_listed() && !StreamOwner::is_thread_exiting());
+    }
+}

@@ -219,3 +219,16 @@ fn a_capture_keeps_each_buffer_that_it_uses_from_any_stream() {
         Ok(())
     });
 }
+
+#[test]
+fn a_buffer_outlasts_a_copy_on_a_stream_that_the_allocator_does_not_know() {
+    in_children(Driver::Current, 1, || {
+        let (context, allocator) = (CudaContext::new(0)?, Allocator::new(0)?);
+        let (memory, other) = (allocator.on(&context.new_stream()?)?, context.new_stream()?);
+        let source = memory.clone_htod(&[1u8])?;
+        let mut copy = memory.alloc_zeros::<u8>(1)?;
+        let gate = Gate::on(&other);
+        other.memcpy_dtod(&source, &mut copy)?;
+        assert_copy_survives(&memory, source, &copy, gate)
+    });
+}

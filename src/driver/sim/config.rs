@@ -69,6 +69,7 @@ impl SimConfig {
     }
 
     /// The 9 of compute capability 9.0.
+    #[doc(hidden)]
     pub fn compute_major(self, compute_major: u32) -> Self {
         Self { compute_major, ..self }
     }
@@ -106,6 +107,7 @@ impl SimConfig {
     }
 
     /// The largest address range that one call can reserve.
+    #[doc(hidden)]
     pub fn max_reservation(self, max_reservation: usize) -> Self {
         Self { max_reservation, ..self }
     }

@@ -55,8 +55,10 @@ bitflags::bitflags! {
         /// Exporting and importing a chunk.
         const SHARE = 1 << 23;
         /// The calls of `cuMemSetAccess` that are on an RDMA-capable chunk.
+        #[doc(hidden)]
         const RDMA_ACCESS = 1 << 24;
         /// The calls of `cuMemCreate` that ask for a fabric handle.
+        #[doc(hidden)]
         const FABRIC_CREATE = 1 << 25;
 
         /// The calls that came with driver 10.2.

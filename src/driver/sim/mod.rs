@@ -93,12 +93,15 @@ pub struct Ledger {
     /// Bytes in chunks and `cuMemAlloc` segments.
     pub physical: Gauge,
     /// The bytes of chunks that are RDMA-capable now.
+    #[doc(hidden)]
     pub rdma_bytes: usize,
     /// The bytes of chunks that can have fabric handles now.
+    #[doc(hidden)]
     pub fabric_bytes: usize,
     /// Bytes of pinned host memory.
     pub pinned: Gauge,
     /// Bytes copied to and from the host so far.
+    #[doc(hidden)]
     pub copied_bytes: usize,
     /// Calls on chunks and segments that succeeded. The driver can't tell a move.
     pub chunks: ChunkCounts,
@@ -111,16 +114,19 @@ pub struct Ledger {
     /// Events now.
     pub events: usize,
     /// References to primary contexts now.
+    #[doc(hidden)]
     pub contexts: usize,
     /// Created streams now.
     pub streams: usize,
     /// Open captures, graphs and executables now.
     pub graphs: usize,
     /// Threads whose capture mode is not the default now.
+    #[doc(hidden)]
     pub changed_modes: usize,
-    /// Driver calls so far, failed ones too, apart from the next.
+    /// Driver calls so far, failed ones too, apart from `cuStreamIsCapturing`.
     pub calls: u64,
     /// Calls of `cuStreamIsCapturing` so far, which cost next to nothing on a real driver.
+    #[doc(hidden)]
     pub capture_queries: u64,
     /// Calls so far that made the host wait for queued work.
     pub waits: u64,
@@ -203,6 +209,7 @@ impl SimDriver {
     }
 
     /// The names of the functions that have been called so far.
+    #[doc(hidden)]
     pub fn functions_called(&self) -> Vec<&'static str> {
         self.state().names_called.iter().copied().collect()
     }
@@ -213,11 +220,13 @@ impl SimDriver {
     }
 
     /// The device whose context is current on this thread.
+    #[doc(hidden)]
     pub fn current_context(&self) -> Option<usize> {
         self.state().current_device()
     }
 
     /// Runs `work` with a device's context current on this thread.
+    #[doc(hidden)]
     pub fn with_context<T>(&self, device: usize, work: impl FnOnce() -> T) -> Result<T> {
         self.check_device(device)?;
         self.state().push_device(device);

@@ -71,11 +71,13 @@ impl SimStream {
     }
 
     /// Makes a thread that waits for this stream block, until another advances or resumes it.
+    #[doc(hidden)]
     pub fn pause(&self) {
         self.with_queue(|state, id| state.queues.set_paused(id, true));
     }
 
     /// Ends a pause: a wait runs the kernels that it waits for.
+    #[doc(hidden)]
     pub fn resume(&self) {
         self.with_queue(|state, id| state.queues.set_paused(id, false));
     }
@@ -94,6 +96,7 @@ impl SimStream {
     }
 
     /// Breaks the capture that the stream is in, as synchronising it would. That is no violation.
+    #[doc(hidden)]
     pub fn break_capture(&self) {
         self.with_queue(|state, id| drop(state.captures.require_outside(id)));
     }
