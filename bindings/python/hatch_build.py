@@ -13,7 +13,8 @@ LICENCES = ["LICENSE-APACHE", "LICENSE-MIT"]
 # Cargo also wants to find the targets that its manifest names.
 RUST_SOURCE = [
     *["Cargo.toml", "Cargo.lock", "README.md", "src", "bindings/c", *LICENCES],
-    *["examples", "tests", "benches/growth.rs", "benches/inspection.rs", "benches/patterns.rs", "benches/peers"],
+    *["examples", "tests", "benches/peers"],
+    *[f"benches/{name}.rs" for name in ["growth", "inspection", "patterns"]],
 ]
 
 
