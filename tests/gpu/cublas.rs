@@ -139,7 +139,10 @@ fn a_workspace_follows_the_stream_and_outlives_its_graphs(backend: Backend) {
     }
     assert!(bytes >= 4 * MIB && allocator.stats().workspace_bytes.peak == 2 * bytes);
 
-    let workspace = allocator.cublas_workspace(*blas.handle(), second.stream()).unwrap();
+    let its_stream = Some(second.cuda_stream().cu_stream() as u64);
+    let mut blocks = allocator.snapshot().segments.into_iter().flat_map(|segment| segment.blocks);
+    let workspace =
+        blocks.find(|it| (it.stream, it.requested_size) == (its_stream, bytes)).unwrap();
     let (graph, output) = second.capture(|| product.queue(&blas, &second)).unwrap();
     assert_eq!(blas.release_workspaces().unwrap(), 2 * bytes);
     allocator.trim().unwrap();
