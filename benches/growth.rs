@@ -112,21 +112,22 @@ fn nanoseconds(heap: &mut Heap, batch: u32, work: Work) -> Result<u128> {
 
 fn main() -> Result<()> {
     let (small, large) = (1..8192, 2 * MIB..3 * MIB);
-    let works: [(&str, &Range<usize>, u32, Work); 7] = [
-        ("an allocation and a free", &small, 20_000, Heap::replace),
-        ("the same with a recorded stream", &small, 2_000, Heap::share),
-        ("a request that gathers two gaps", &small, 20, Heap::gather),
-        ("the same among gaps of over a granule", &large, 20, Heap::gather),
-        ("a block that passes between streams", &small, 20, Heap::hand_over),
-        ("growth and a trim", &small, 20, Heap::trim),
-        ("a capture", &small, 20, Heap::capture),
+    // Replacing blocks closes the gaps, so each heap has the same share of them replaced.
+    let works: [(&str, &Range<usize>, [u32; 3], Work); 7] = [
+        ("an allocation and a free", &small, [200, 2_000, 20_000], Heap::replace),
+        ("the same with a recorded stream", &small, [2_000; 3], Heap::share),
+        ("a request that gathers two gaps", &small, [20; 3], Heap::gather),
+        ("the same among gaps of over a granule", &large, [20; 3], Heap::gather),
+        ("a block that passes between streams", &small, [20; 3], Heap::hand_over),
+        ("growth and a trim", &small, [20; 3], Heap::trim),
+        ("a capture", &small, [20; 3], Heap::capture),
     ];
     let wanted = env::args().skip(1).find(|it| !it.starts_with('-')).unwrap_or_default();
     println!("| backend | ns for | 10,000 | 100,000 | 1,000,000 |\n|---|---|--:|--:|--:|");
     for backend in [Backend::Vmm, Backend::Fallback] {
-        for &(name, sizes, batch, work) in works.iter().filter(|it| it.0.contains(&wanted)) {
+        for &(name, sizes, batches, work) in works.iter().filter(|it| it.0.contains(&wanted)) {
             print!("| {backend} | {name} |");
-            for count in COUNTS {
+            for (count, batch) in COUNTS.into_iter().zip(batches) {
                 let mut heap = Heap::new(backend, count, sizes.clone())?;
                 print!(" {} |", nanoseconds(&mut heap, batch, work)?);
             }
