@@ -28,6 +28,7 @@ pub enum Error {
     NoDevice,
     /// The driver sees devices, and this ordinal is not one of them.
     #[error("there is no CUDA device {ordinal}: the driver sees {count}")]
+    #[non_exhaustive]
     NoSuchDevice {
         /// The ordinal that was asked for.
         ordinal: usize,
@@ -42,6 +43,7 @@ pub enum Error {
     Forked,
     /// The two devices have no path between them.
     #[error("device {peer} can't reach the memory of device {device}")]
+    #[non_exhaustive]
     UnreachablePeer {
         /// The allocator's device.
         device: usize,
@@ -53,6 +55,7 @@ pub enum Error {
     VmmUnavailable(FallbackReason),
     /// A setting is not known, or has a value that can't be used.
     #[error("the setting `{}` {problem}", .name.escape_debug())]
+    #[non_exhaustive]
     InvalidSetting {
         /// The setting.
         name: String,
@@ -73,6 +76,7 @@ pub enum Error {
     Asleep(String),
     /// A pool's state or its terms stand in the way.
     #[error("the pool {name:?} {problem}")]
+    #[non_exhaustive]
     Pool {
         /// The pool's name.
         name: String,
@@ -90,6 +94,7 @@ pub enum Error {
     InvalidExport(String),
     /// A range does not lie within a buffer.
     #[error("the range {start}..{end} is not within a buffer of {len} elements")]
+    #[non_exhaustive]
     OutOfRange {
         /// The first element that was asked for.
         start: usize,
@@ -100,6 +105,7 @@ pub enum Error {
     },
     /// A cuBLAS call failed.
     #[error("{call} failed with cuBLAS status {status}")]
+    #[non_exhaustive]
     Cublas {
         /// The function's name.
         call: &'static str,
@@ -146,7 +152,7 @@ impl Error {
 }
 
 /// Where the memory was when a request failed, in bytes:
-/// `held = live + cached + pending + kept`.
+/// `held = live + cached + pending + kept_free`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub struct OutOfMemory {
@@ -163,7 +169,7 @@ pub struct OutOfMemory {
     /// Freed, while a graph or the work of other streams may still use it.
     pub pending: usize,
     /// Free in the memory of graphs, whose launches use it, or in a pool that is kept in place.
-    pub kept: usize,
+    pub kept_free: usize,
     /// All the physical memory that the allocator holds.
     pub held: usize,
     /// The allocator's limit, if it has one.
@@ -204,7 +210,7 @@ impl fmt::Display for OutOfMemory {
             Readable(self.live),
             Readable(self.cached),
             Readable(self.pending),
-            Readable(self.kept),
+            Readable(self.kept_free),
             Readable(self.held),
             or(self.limit, "none"),
             or(self.device_free, "unknown"),

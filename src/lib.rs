@@ -19,8 +19,8 @@
 //! feature `cublas` adds a wrapper for cudarc's `CudaBlas`, `backtrace` puts backtraces into the
 //! history, and `sim` adds a simulated driver for tests that have no GPU.
 //!
-//! What these docs show keeps working in later releases. What they hide serves the project's own
-//! bindings and tests, and may change.
+//! What these docs show keeps working in later releases, with cudarc 0.19. What they hide serves
+//! the project's own bindings and tests, and may change, as may the wording of errors.
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("cuvmm needs a 64-bit target");
@@ -76,7 +76,7 @@ pub use observer::{MappedRange, Observer, ObserverResult};
 pub use pools::Rdma;
 pub use settings::Slack;
 pub use snapshot::{Action, BlockState, Frame, HistoryEntry, Segment, SegmentBlock, Snapshot};
-pub use stats::{Breakdown, ChunkCounts, Gauge, PoolGauges, PoolStats, Stats};
+pub use stats::{Breakdown, ChunkCounts, Gauge, PoolStats, SplitGauge, Stats};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -195,8 +195,8 @@ impl Allocator {
     ///
     /// `cuCtxEnablePeerAccess` alone doesn't reach mapped chunks. Work on the peer that uses a block
     /// must have run, or have been waited for by the block's stream, before the block is freed.
-    pub fn allow_peer(&self, device: usize) -> Result<()> {
-        self.enter()?.backing_mut().allow_peer(device)
+    pub fn allow_peer(&self, peer: usize) -> Result<()> {
+        self.enter()?.backing_mut().allow_peer(peer)
     }
 
     /// The device's ordinal.

@@ -55,8 +55,8 @@ impl Pools {
             rounding: self.live_bytes() - requested,
             pending: stats.pending_bytes.current,
             partly_used,
-            kept,
-            cache: self.physical() - stats.active_bytes.all.current - partly_used - kept,
+            kept_free: kept,
+            releasable: self.physical() - stats.active_bytes.all.current - partly_used - kept,
         };
         Stats { breakdown, ..stats }
     }

@@ -211,7 +211,7 @@ impl Pools {
             live,
             cached: held - live - pending - kept,
             pending,
-            kept,
+            kept_free: kept,
             held,
             limit: self.policy.limit,
             device_free,

@@ -118,6 +118,7 @@ pub enum Action {
     /// A range lost its memory.
     Unmap,
     /// A request failed.
+    #[non_exhaustive]
     OutOfMemory {
         /// The bytes that were free on the device, if the driver would say.
         device_free: Option<usize>,

@@ -17,21 +17,21 @@ pub struct Breakdown {
     /// Free, outside the memory that is kept in place, in chunks or fallback segments that are partly in use.
     pub partly_used: usize,
     /// Free in the memory of graphs, whose launches use it, or in a pool that is kept in place.
-    pub kept: usize,
+    pub kept_free: usize,
     /// The rest: wholly free chunks and fallback segments, which a trim gives back.
-    pub cache: usize,
+    pub releasable: usize,
 }
 
 impl fmt::Display for Breakdown {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { requested, rounding, pending, partly_used, kept, cache } = *self;
+        let Self { requested, rounding, pending, partly_used, kept_free, releasable } = *self;
         let parts = [
             ("  requested by live blocks", requested),
             ("+ rounding", rounding),
             ("+ pending frees", pending),
             ("+ free in partly used chunks", partly_used),
-            ("+ free, and kept in place", kept),
-            ("+ cache, which a trim gives back", cache),
+            ("+ free, and kept in place", kept_free),
+            ("+ cache, which a trim gives back", releasable),
         ];
         let physical = parts.iter().fold(0usize, |sum, &(_, bytes)| sum.saturating_add(bytes));
         let row = |(name, bytes): (&str, usize)| {

@@ -54,10 +54,10 @@ pub(crate) enum SizeClass {
     Large,
 }
 
-/// A quantity in all, and by the pool that its memory lies in.
+/// A quantity in all, and split by whether its memory is for small requests or large ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct PoolGauges {
+pub struct SplitGauge {
     /// In both.
     pub all: Gauge,
     /// In the pools for requests up to 1 MiB, where a few larger blocks lie too.
@@ -66,7 +66,7 @@ pub struct PoolGauges {
     pub large_pool: Gauge,
 }
 
-impl PoolGauges {
+impl SplitGauge {
     #[inline]
     pub(crate) fn add(&mut self, class: SizeClass, amount: usize) {
         self.all.add(amount);

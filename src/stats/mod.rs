@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub use self::breakdown::Breakdown;
 pub(crate) use self::gauge::SizeClass;
-pub use self::gauge::{Gauge, PoolGauges};
+pub use self::gauge::{Gauge, SplitGauge};
 pub use self::pool::PoolStats;
 pub(crate) use self::tally::{Meter, Tally};
 
@@ -29,23 +29,23 @@ pub(crate) use self::tally::{Meter, Tally};
 #[non_exhaustive]
 pub struct Stats {
     /// Blocks that have not been freed.
-    pub allocation: PoolGauges,
+    pub allocation: SplitGauge,
     /// Their bytes, after rounding.
-    pub allocated_bytes: PoolGauges,
+    pub allocated_bytes: SplitGauge,
     /// Those blocks, and the freed ones that another stream or a graph may still use.
-    pub active: PoolGauges,
+    pub active: SplitGauge,
     /// Their bytes, after rounding.
-    pub active_bytes: PoolGauges,
+    pub active_bytes: SplitGauge,
     /// Their bytes, as asked for.
-    pub requested_bytes: PoolGauges,
+    pub requested_bytes: SplitGauge,
     /// Free stretches that share a chunk, or a fallback segment, with an active block.
-    pub inactive_split: PoolGauges,
+    pub inactive_split: SplitGauge,
     /// Their bytes, which can be neither moved nor given back.
-    pub inactive_split_bytes: PoolGauges,
+    pub inactive_split_bytes: SplitGauge,
     /// Runs of addresses with memory behind them.
-    pub segment: PoolGauges,
+    pub segment: SplitGauge,
     /// All the physical memory that is held.
-    pub reserved_bytes: PoolGauges,
+    pub reserved_bytes: SplitGauge,
     /// Requests that were short of memory and had another try, and the tries that the
     /// [callback](crate::Allocator::on_out_of_memory) asked for.
     pub num_alloc_retries: u64,
@@ -91,7 +91,7 @@ pub struct ChunkCounts {
 
 /// Every statistic by its flat name, for the code that must miss none.
 struct Parts<'a> {
-    by_pool: [(&'static str, &'a mut PoolGauges); 9],
+    by_pool: [(&'static str, &'a mut SplitGauge); 9],
     whole: [(&'static str, &'a mut Gauge); 5],
     counts: [(&'static str, &'a mut u64); 7],
     driver_time: &'a mut Duration,

@@ -1,6 +1,6 @@
 //! The gauges that every allocation and free changes, in a form that is cheap to change.
 
-use super::{Gauge, PoolGauges, SizeClass, Stats};
+use super::{Gauge, SizeClass, SplitGauge, Stats};
 
 /// A quantity as its peak and the room under that, so that one sum moves it and tests for a new peak.
 #[derive(Clone, Copy, Default)]
@@ -37,7 +37,7 @@ struct Part {
     base: usize,
 }
 
-/// What [`PoolGauges`] are made from.
+/// What [`SplitGauge`] are made from.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Meter {
     all: Level,
@@ -79,14 +79,14 @@ impl Meter {
         self.all.rise(by);
     }
 
-    fn gauges(&self) -> PoolGauges {
+    fn gauges(&self) -> SplitGauge {
         let gauge = |Part { level, risen, base }| {
             let freed = base.wrapping_add(risen).wrapping_sub(level.current());
             Gauge { current: level.current(), peak: level.peak, allocated: risen, freed }
         };
         let [small, large] = self.by_class;
         let all = Part { level: self.all, risen: self.risen(), base: small.base + large.base };
-        PoolGauges { all: gauge(all), small_pool: gauge(small), large_pool: gauge(large) }
+        SplitGauge { all: gauge(all), small_pool: gauge(small), large_pool: gauge(large) }
     }
 }
 

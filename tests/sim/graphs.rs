@@ -72,7 +72,7 @@ fn an_output_that_is_freed_stays_the_graphs() {
         let (graph, output) = rig.graph_of(&lane, || rig.take(GIB, &lane));
         rig.free(output).unwrap();
         let figures = rig.refused(MIB, &lane);
-        assert_eq!((figures.kept, figures.cached, figures.live), (GIB, 0, 0));
+        assert_eq!((figures.kept_free, figures.cached, figures.live), (GIB, 0, 0));
         launch(&graph);
         drop(graph);
         rig.cycle(GIB, &rig.lane());

@@ -49,7 +49,7 @@ fn a_device_that_was_not_allowed_has_no_access() {
 #[test]
 fn a_peer_that_is_absent_or_out_of_reach_is_an_error() {
     let rig = Rig::new(SimConfig::default().devices(2).peer_access(false), Allocator::builder());
-    assert!(matches!(rig.allow_peer(2), Err(Error::NoSuchDevice { ordinal: 2, count: 2 })));
+    assert!(matches!(rig.allow_peer(2), Err(Error::NoSuchDevice { ordinal: 2, count: 2, .. })));
     let error = rig.allow_peer(1).unwrap_err();
     assert_eq!(error.to_string(), "device 1 can't reach the memory of device 0");
     rig.cycle(GIB, &rig.lane());

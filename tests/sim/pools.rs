@@ -113,8 +113,8 @@ fn a_pool_that_is_kept_in_place_gives_way_only_to_its_own_trim() {
         let (lane, pool) = (rig.lane(), rig.pool("a").keep_in_place(true).build().unwrap());
         let address = cycle_in(&rig, &pool, 60 * GIB, &lane);
         let mappings = rig.sim.mappings();
-        assert_eq!((rig.refused(30 * GIB, &lane).kept, rig.trim().unwrap()), (60 * GIB, 0));
-        assert_eq!((rig.sim.mappings(), rig.stats().breakdown.kept), (mappings, 60 * GIB));
+        assert_eq!((rig.refused(30 * GIB, &lane).kept_free, rig.trim().unwrap()), (60 * GIB, 0));
+        assert_eq!((rig.sim.mappings(), rig.stats().breakdown.kept_free), (mappings, 60 * GIB));
         assert_eq!(cycle_in(&rig, &pool, 60 * GIB, &lane), address);
         assert_eq!((pool.trim().unwrap(), rig.held()), (60 * GIB, 0));
 

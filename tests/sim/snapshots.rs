@@ -163,7 +163,8 @@ fn the_callback_can_use_the_whole_allocator_and_sees_the_failure_in_a_snapshot()
     let [(requested, snapshot)] = &Vec::from_iter(receiver)[..] else { panic!("not called once") };
     let last = snapshot.history.last().unwrap();
     assert_eq!((*requested, last.size), (usize::MAX, usize::MAX));
-    assert_eq!(last.action, Action::OutOfMemory { device_free: Some(80 * GIB) });
+    let Action::OutOfMemory { device_free, .. } = last.action else { panic!("{last:?}") };
+    assert_eq!(device_free, Some(80 * GIB));
 }
 
 #[test]

@@ -16,7 +16,7 @@
 // As a `device`: that of this thread's context, or 0 if it has none.
 #define CUVMM_CURRENT_DEVICE -1
 
-// Each `device` is below this.
+// Each `device` is below this. A later version may raise it.
 #define CUVMM_MAX_DEVICES 64
 
 // Its blocks can be exported, and registered with NCCL.
@@ -32,13 +32,17 @@
 #define CUVMM_POOL_KEEP_IN_PLACE 8
 
 // A sleeping pool's contents go to pinned host memory, and are back after waking.
-#define CUVMM_SAVE 1
+#define CUVMM_CONTENTS_SAVE 1
 
 // They are undefined after waking.
-#define CUVMM_DISCARD 2
+#define CUVMM_CONTENTS_DISCARD 2
 
 // How a call went. Later versions may add kinds of failure.
-typedef enum cuvmm_status {
+enum cuvmm_status
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
   CUVMM_OK = 0,
   // The request doesn't fit on the device or under the limit.
   CUVMM_OUT_OF_MEMORY = 1,
@@ -57,10 +61,21 @@ typedef enum cuvmm_status {
   CUVMM_INTERNAL_ERROR = 7,
   // The pool must be woken first.
   CUVMM_ASLEEP = 8,
-} cuvmm_status;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum cuvmm_status cuvmm_status;
+#else
+typedef int32_t cuvmm_status;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 // What a record is about. Later versions may add kinds, which a visitor should skip.
-typedef enum cuvmm_record_kind {
+enum cuvmm_record_kind
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
   // A run of addresses with memory behind it, for requests up to 1 MiB. Its blocks come next.
   CUVMM_SMALL_SEGMENT = 0,
   // The same for larger requests.
@@ -75,7 +90,14 @@ typedef enum cuvmm_record_kind {
   CUVMM_HISTORY_MAP = 8,
   CUVMM_HISTORY_UNMAP = 9,
   CUVMM_HISTORY_OUT_OF_MEMORY = 10,
-} cuvmm_record_kind;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum cuvmm_record_kind cuvmm_record_kind;
+#else
+typedef int32_t cuvmm_record_kind;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 // Hears of one chunk: with `is_mapped` 1 after it is mapped, and with 0 before it is unmapped.
 typedef void (*cuvmm_chunk_observer)(void *context, int is_mapped, void *start, size_t bytes);
@@ -83,7 +105,7 @@ typedef void (*cuvmm_chunk_observer)(void *context, int is_mapped, void *start, 
 // A segment, a block or an entry of the history. A field that doesn't apply is 0. Later versions may
 // add fields at the end.
 typedef struct cuvmm_record {
-  enum cuvmm_record_kind kind;
+  cuvmm_record_kind kind;
   // Whether the segments grow in place. If not, each is one cuMemAlloc.
   int is_expandable;
   uint64_t address;
@@ -116,7 +138,7 @@ extern "C" {
 #endif // __cplusplus
 
 // The kind of this thread's last failure. A call that succeeds doesn't change it.
-enum cuvmm_status cuvmm_last_status(void);
+cuvmm_status cuvmm_last_status(void);
 
 // That failure in words, or "". The text is valid until this thread's next failure.
 const char *cuvmm_last_error(void);
@@ -128,28 +150,35 @@ const char *cuvmm_version(void);
 //
 // # Safety
 // `devices` must be writable.
-enum cuvmm_status cuvmm_device_count(int *devices);
+cuvmm_status cuvmm_device_count(int *devices);
 
 // Lets the kernels and copies of `peer` use all the memory of `device`, present and future.
 // cudaDeviceEnablePeerAccess alone doesn't reach it.
-enum cuvmm_status cuvmm_allow_peer(int device, int peer);
+cuvmm_status cuvmm_allow_peer(int device, int peer);
 
 // Until it is popped, or hidden by a later one, the label names this thread's allocations and frees
 // in snapshots. That takes the setting `history`.
 //
 // # Safety
 // `label` must be a C string.
-enum cuvmm_status cuvmm_push_label(const char *label);
+cuvmm_status cuvmm_push_label(const char *label);
 
 // Ends this thread's latest label.
-enum cuvmm_status cuvmm_pop_label(void);
+cuvmm_status cuvmm_pop_label(void);
+
+// Tells cuvmm of a stream that may use the blocks of others without allocating any. Freed memory
+// then waits for its work too, before it goes to another stream or to the driver.
+//
+// # Safety
+// `stream` must not be destroyed before cuvmm_forget_stream.
+cuvmm_status cuvmm_introduce_stream(int device, void *stream);
 
 // Must come before a stream that cuvmm has been given is destroyed: until then, cuvmm may record
 // events on it at any time. It doesn't wait. The stream's blocks stay valid, and its queued work
 // still holds back the reuse of memory. For a default or unknown stream it does nothing.
 //
 // It fails for a stream that is in a capture, which must then not be destroyed yet.
-enum cuvmm_status cuvmm_forget_stream(void *stream);
+cuvmm_status cuvmm_forget_stream(void *stream);
 
 // Makes a pool: blocks with chunks of their own, for cuvmm_pool_use, for graphs, or for both. Its
 // handle is never 0, and never used again.
@@ -159,43 +188,40 @@ enum cuvmm_status cuvmm_forget_stream(void *stream);
 //
 // # Safety
 // `name` must be a C string, and `pool` writable and not null.
-enum cuvmm_status cuvmm_pool_create(int device,
-                                    const char *name,
-                                    uint32_t flags,
-                                    size_t limit,
-                                    uint64_t *pool);
+cuvmm_status cuvmm_pool_create(int device,
+                               const char *name,
+                               uint32_t flags,
+                               size_t limit,
+                               uint64_t *pool);
 
 // Gives the pool another handle, for another owner. The pool lasts while it has any, and each keeps
 // the memory of the graphs that were captured through it.
 //
 // # Safety
 // `other` must be writable, and not null.
-enum cuvmm_status cuvmm_pool_duplicate(uint64_t pool, uint64_t *other);
+cuvmm_status cuvmm_pool_duplicate(uint64_t pool, uint64_t *other);
 
 // Ends a handle, whose graphs will not be launched again. Launches may still be queued on streams
 // that cuvmm has been given, and must have run on any other.
 //
 // Live blocks outlast their pool. If it ends asleep, they have no memory and can only be freed.
-enum cuvmm_status cuvmm_pool_destroy(uint64_t pool);
+cuvmm_status cuvmm_pool_destroy(uint64_t pool);
 
 // Like cuvmm_pool_destroy, when launches may be queued on any stream. The memory comes back at the
 // next trim, or when memory runs out, either of which then waits for the whole device.
-enum cuvmm_status cuvmm_pool_abandon(uint64_t pool);
+cuvmm_status cuvmm_pool_abandon(uint64_t pool);
 
 // Gives back the pool's free chunks, even if it is kept in place. It may wait for queued work.
 //
 // # Safety
 // `released` must be writable.
-enum cuvmm_status cuvmm_pool_trim(uint64_t pool, size_t *released);
+cuvmm_status cuvmm_pool_trim(uint64_t pool, size_t *released);
 
 // A pool's device, whether it is asleep, and whether its new chunks are RDMA-capable.
 //
 // # Safety
 // The three must be writable.
-enum cuvmm_status cuvmm_pool_describe(uint64_t pool,
-                                      int *device,
-                                      int *is_asleep,
-                                      int *is_rdma_capable);
+cuvmm_status cuvmm_pool_describe(uint64_t pool, int *device, int *is_asleep, int *is_rdma_capable);
 
 // Until it is ended, or hidden by a later one, this use sends the thread's allocations on the pool's
 // device to the pool. Those in a capture still come from the capture's pool. A `pool` of 0 hides
@@ -203,11 +229,11 @@ enum cuvmm_status cuvmm_pool_describe(uint64_t pool,
 //
 // # Safety
 // `handle` must be writable, and not null.
-enum cuvmm_status cuvmm_pool_use(uint64_t pool,
-                                 uint64_t *handle);
+cuvmm_status cuvmm_pool_use(uint64_t pool,
+                            uint64_t *handle);
 
 // Ends a use, whichever thread began it.
-enum cuvmm_status cuvmm_end_use(uint64_t handle);
+cuvmm_status cuvmm_end_use(uint64_t handle);
 
 // Comes just before cudaStreamBeginCapture on `stream`. What is allocated in that capture, on any
 // of its streams, is then from the pool. Until the end, no memory passes between the device's streams.
@@ -217,11 +243,11 @@ enum cuvmm_status cuvmm_end_use(uint64_t handle);
 //
 // # Safety
 // `stream` must not be destroyed before cuvmm_forget_stream.
-enum cuvmm_status cuvmm_pool_begin_capture(uint64_t pool,
-                                           void *stream);
+cuvmm_status cuvmm_pool_begin_capture(uint64_t pool,
+                                      void *stream);
 
 // Comes after cudaStreamEndCapture, whether that succeeded or not.
-enum cuvmm_status cuvmm_pool_end_capture(uint64_t pool);
+cuvmm_status cuvmm_pool_end_capture(uint64_t pool);
 
 // Tells `observer` of the pool's chunks: at once of those that are mapped, and then of each change,
 // a sleep and a waking too. The registration keeps the pool's terms in force until it is ended.
@@ -229,33 +255,33 @@ enum cuvmm_status cuvmm_pool_end_capture(uint64_t pool);
 // # Safety
 // `observer` runs on any thread, with the allocator locked. It must not throw, call cuvmm, or wait
 // for a thread that may. `registration` must be writable, and not null.
-enum cuvmm_status cuvmm_pool_observe(uint64_t pool,
-                                     cuvmm_chunk_observer observer,
-                                     void *context,
-                                     uint64_t *registration);
+cuvmm_status cuvmm_pool_observe(uint64_t pool,
+                                cuvmm_chunk_observer observer,
+                                void *context,
+                                uint64_t *registration);
 
 // The observer hears that every chunk is going, and then no more.
-enum cuvmm_status cuvmm_end_observation(uint64_t registration);
+cuvmm_status cuvmm_end_observation(uint64_t registration);
 
 // Gives a pool's physical memory back to the driver, and keeps its addresses. `contents` is
-// CUVMM_SAVE or CUVMM_DISCARD. A second call changes nothing.
+// CUVMM_CONTENTS_SAVE or CUVMM_CONTENTS_DISCARD. A second call changes nothing.
 //
 // It first waits for the device's primary context, and for the streams of other devices that cuvmm
 // has been given, so it fails during a capture. From the call until the pool has woken, no other
 // work may use its memory. Its blocks can be freed meanwhile.
 //
 // A failure loses no saved contents. It may leave the pool asleep with some memory still held.
-enum cuvmm_status cuvmm_pool_sleep(uint64_t pool, int contents);
+cuvmm_status cuvmm_pool_sleep(uint64_t pool, int contents);
 
 // Gives a sleeping pool its memory back. Its pointers, and the graphs that use them, then work as
 // before. After a failure it is still asleep, has lost nothing, and can be woken later.
-enum cuvmm_status cuvmm_pool_wake(uint64_t pool);
+cuvmm_status cuvmm_pool_wake(uint64_t pool);
 
 // Frees the pinned host memory that an earlier sleep has left for the next. The pool must be awake.
 //
 // # Safety
 // `released` must be writable.
-enum cuvmm_status cuvmm_pool_release_host_memory(uint64_t pool, size_t *released);
+cuvmm_status cuvmm_pool_release_host_memory(uint64_t pool, size_t *released);
 
 // Allocates `bytes` for work on `stream`, aligned to 512. It gives null on failure, and for 0 bytes.
 //
@@ -273,7 +299,7 @@ void *cuvmm_allocate(int device,
 // The block's own stream can reuse the memory at once, unless another was recorded. It goes to
 // another stream, or back to the driver, only when all the device's streams that cuvmm has been
 // given have run the work that they have now.
-enum cuvmm_status cuvmm_free(void *pointer);
+cuvmm_status cuvmm_free(void *pointer);
 
 // Says that `stream`, of `device`, uses a block of another stream. After the free, not even the
 // block's own stream reuses it before that work has run. A null `pointer` is no error, and an
@@ -281,22 +307,22 @@ enum cuvmm_status cuvmm_free(void *pointer);
 //
 // # Safety
 // `stream` must not be destroyed before cuvmm_forget_stream.
-enum cuvmm_status cuvmm_record_stream(void *pointer, int device, void *stream);
+cuvmm_status cuvmm_record_stream(void *pointer, int device, void *stream);
 
 // The device that a live block or an import is on, and the bytes that were asked for.
 //
 // # Safety
 // `device` and `bytes` must be writable.
-enum cuvmm_status cuvmm_describe(void *pointer, int *device, size_t *bytes);
+cuvmm_status cuvmm_describe(void *pointer, int *device, size_t *bytes);
 
 // Gives memory back to the driver until at most `target` bytes are held, or only those that live
 // blocks and graphs need. It may wait for queued work. Users of cuvmm never need it for one another.
 //
 // # Safety
 // `released` must be writable.
-enum cuvmm_status cuvmm_trim(int device,
-                             size_t target,
-                             size_t *released);
+cuvmm_status cuvmm_trim(int device,
+                        size_t target,
+                        size_t *released);
 
 // Exports a block of an exportable pool, as a line of text and `count` file descriptors. Send those
 // over a Unix socket with SCM_RIGHTS. Both stay cuvmm's, and are valid until cuvmm_end_export.
@@ -306,14 +332,14 @@ enum cuvmm_status cuvmm_trim(int device,
 //
 // # Safety
 // The last four must be writable, and `handle` not null.
-enum cuvmm_status cuvmm_export(void *pointer,
-                               uint64_t *handle,
-                               const char **description,
-                               const int **descriptors,
-                               size_t *count);
+cuvmm_status cuvmm_export(void *pointer,
+                          uint64_t *handle,
+                          const char **description,
+                          const int **descriptors,
+                          size_t *count);
 
 // Comes once the importers have finished, or have died. It closes the export's descriptors.
-enum cuvmm_status cuvmm_end_export(uint64_t handle);
+cuvmm_status cuvmm_end_export(uint64_t handle);
 
 // Maps another process's export of the same device, for work on `stream`, and gives its pointer, or
 // null. The descriptors must be in their order, and can be closed afterwards.
@@ -330,16 +356,16 @@ void *cuvmm_import(int device,
 
 // Unmaps an import, once all the streams that cuvmm has been given, on any device, have run the work
 // that they have now. It doesn't wait. It fails while another device is in a capture.
-enum cuvmm_status cuvmm_end_import(void *pointer);
+cuvmm_status cuvmm_end_import(void *pointer);
 
 // Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes.
 //
 // # Safety
 // `settings` must be a C string.
-enum cuvmm_status cuvmm_configure(int device, const char *settings);
+cuvmm_status cuvmm_configure(int device, const char *settings);
 
 // Sets the most physical memory to hold, and trims what is above it. SIZE_MAX is no limit.
-enum cuvmm_status cuvmm_set_limit(int device, size_t bytes);
+cuvmm_status cuvmm_set_limit(int device, size_t bytes);
 
 // Every setting in force, or null on failure. The text is valid until this thread asks again.
 const char *cuvmm_settings(int device);
@@ -349,37 +375,37 @@ const char *cuvmm_settings(int device);
 //
 // # Safety
 // `visitor` must not throw.
-enum cuvmm_status cuvmm_visit_snapshot(int device, cuvmm_record_visitor visitor, void *context);
+cuvmm_status cuvmm_visit_snapshot(int device, cuvmm_record_visitor visitor, void *context);
 
 // Writes a snapshot as a pickle in PyTorch's format, for its viewer and for `cuvmm replay`.
 //
 // # Safety
 // `path` must be a C string.
-enum cuvmm_status cuvmm_save_snapshot(int device, const char *path);
+cuvmm_status cuvmm_save_snapshot(int device, const char *path);
 
 // One statistic, such as "reserved_bytes.all.peak". All are 0 for a device that has not been used.
 //
 // # Safety
 // `name` must be a C string, and `value` writable.
-enum cuvmm_status cuvmm_stat(int device, const char *name, uint64_t *value);
+cuvmm_status cuvmm_stat(int device, const char *name, uint64_t *value);
 
 // Calls `visitor` for every statistic, as they were at one moment. No lock is held meanwhile.
 //
 // # Safety
 // `visitor` must not throw.
-enum cuvmm_status cuvmm_visit_stats(int device, cuvmm_stat_visitor visitor, void *context);
+cuvmm_status cuvmm_visit_stats(int device, cuvmm_stat_visitor visitor, void *context);
 
 // Like cuvmm_visit_stats, for a pool's own, such as "reserved_bytes.peak".
 //
 // # Safety
 // `visitor` must not throw.
-enum cuvmm_status cuvmm_pool_visit_stats(uint64_t pool, cuvmm_stat_visitor visitor, void *context);
+cuvmm_status cuvmm_pool_visit_stats(uint64_t pool, cuvmm_stat_visitor visitor, void *context);
 
 // Sets the peak of every statistic to its current value.
-enum cuvmm_status cuvmm_reset_peak_stats(int device);
+cuvmm_status cuvmm_reset_peak_stats(int device);
 
 // Sets every total to 0.
-enum cuvmm_status cuvmm_reset_accumulated_stats(int device);
+cuvmm_status cuvmm_reset_accumulated_stats(int device);
 
 // For `gpu_external_alloc`: allocates on the legacy default stream of the current device. With more
 // than one device, use cuvmm_ort_alloc_for. These functions also write failures to standard error.

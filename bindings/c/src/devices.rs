@@ -14,7 +14,7 @@ use crate::status::{Failure, Result, Status, locked, status_of};
 /// As a `device`: that of this thread's context, or 0 if it has none.
 pub const CUVMM_CURRENT_DEVICE: c_int = -1;
 
-/// Each `device` is below this.
+/// Each `device` is below this. A later version may raise it.
 pub const CUVMM_MAX_DEVICES: usize = 64;
 
 static ALLOCATORS: [OnceLock<Hosted>; CUVMM_MAX_DEVICES] =
@@ -51,12 +51,11 @@ pub(crate) fn open(device: c_int) -> Result<&'static Hosted> {
 /// `None` for a device that exists and has not been used. Looking must not cost it a context.
 pub(crate) fn find(device: c_int) -> Result<Option<&'static Hosted>> {
     let ordinal = ordinal(device)?;
-    let Some(allocator) = ALLOCATORS[ordinal].get() else {
-        let count = count()?;
-        let absent = Error::NoSuchDevice { ordinal, count };
-        return if ordinal < count { Ok(None) } else { Err(absent.into()) };
-    };
-    Ok(Some(allocator))
+    let allocator = ALLOCATORS[ordinal].get();
+    if allocator.is_none() {
+        host::require_device(ordinal)?;
+    }
+    Ok(allocator)
 }
 
 #[inline]
@@ -89,10 +88,6 @@ fn make(device: c_int) -> Result<&'static Hosted> {
     Ok(ALLOCATORS[ordinal].get_or_init(|| allocator))
 }
 
-fn count() -> Result<usize> {
-    Ok(host::device_count()?.min(CUVMM_MAX_DEVICES))
-}
-
 /// The library's version, such as "1.2.3".
 #[unsafe(no_mangle)]
 pub extern "C" fn cuvmm_version() -> *const c_char {
@@ -105,8 +100,12 @@ pub extern "C" fn cuvmm_version() -> *const c_char {
 /// `devices` must be writable.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuvmm_device_count(devices: *mut c_int) -> Status {
-    // SAFETY: the caller's promise.
-    status_of(|| count().map(|count| unsafe { put(devices, count as c_int) }))
+    status_of(|| {
+        let count = host::device_count()?.min(CUVMM_MAX_DEVICES);
+        // SAFETY: the caller's promise.
+        unsafe { put(devices, count as c_int) };
+        Ok(())
+    })
 }
 
 /// Lets the kernels and copies of `peer` use all the memory of `device`, present and future.

@@ -11,12 +11,12 @@ use crate::pools::find;
 use crate::status::{Failure, Status, status_of};
 
 /// A sleeping pool's contents go to pinned host memory, and are back after waking.
-pub const CUVMM_SAVE: c_int = 1;
+pub const CUVMM_CONTENTS_SAVE: c_int = 1;
 /// They are undefined after waking.
-pub const CUVMM_DISCARD: c_int = 2;
+pub const CUVMM_CONTENTS_DISCARD: c_int = 2;
 
 /// Gives a pool's physical memory back to the driver, and keeps its addresses. `contents` is
-/// CUVMM_SAVE or CUVMM_DISCARD. A second call changes nothing.
+/// CUVMM_CONTENTS_SAVE or CUVMM_CONTENTS_DISCARD. A second call changes nothing.
 ///
 /// It first waits for the device's primary context, and for the streams of other devices that cuvmm
 /// has been given, so it fails during a capture. From the call until the pool has woken, no other
@@ -26,14 +26,15 @@ pub const CUVMM_DISCARD: c_int = 2;
 #[unsafe(no_mangle)]
 pub extern "C" fn cuvmm_pool_sleep(pool: u64, contents: c_int) -> Status {
     status_of(|| {
-        if ![CUVMM_SAVE, CUVMM_DISCARD].contains(&contents) {
-            let why = format!("{contents} is neither CUVMM_SAVE nor CUVMM_DISCARD");
+        if ![CUVMM_CONTENTS_SAVE, CUVMM_CONTENTS_DISCARD].contains(&contents) {
+            let why =
+                format!("{contents} is neither CUVMM_CONTENTS_SAVE nor CUVMM_CONTENTS_DISCARD");
             return Err(Failure::invalid(why));
         }
         let known = find(pool)?;
         let others = devices::all_open().filter(|&other| !ptr::eq(other, known.allocator));
         // SAFETY: the caller queues no work on the pool until it has woken.
-        Ok(unsafe { Hosted::sleep(&known.pool, contents == CUVMM_SAVE, others) }?)
+        Ok(unsafe { Hosted::sleep(&known.pool, contents == CUVMM_CONTENTS_SAVE, others) }?)
     })
 }
 

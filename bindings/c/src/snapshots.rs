@@ -14,7 +14,7 @@ use crate::status::{Failure, Result, Status, c_string, status_of};
 use crate::{devices, pools};
 
 /// What a record is about. Later versions may add kinds, which a visitor should skip.
-#[repr(C)]
+#[repr(i32)]
 #[derive(Clone, Copy)]
 #[allow(clippy::enum_variant_names)]
 pub enum RecordKind {
@@ -95,7 +95,7 @@ impl Record {
             Action::FreeCompleted => (RecordKind::CuvmmHistoryFreeCompleted, None),
             Action::Map => (RecordKind::CuvmmHistoryMap, None),
             Action::Unmap => (RecordKind::CuvmmHistoryUnmap, None),
-            Action::OutOfMemory { device_free } => {
+            Action::OutOfMemory { device_free, .. } => {
                 (RecordKind::CuvmmHistoryOutOfMemory, device_free)
             }
             _ => return None,

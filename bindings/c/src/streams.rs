@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::sync::{Arc, LazyLock};
 use std::{mem, ptr};
 
@@ -62,6 +62,17 @@ fn per_thread_stream(allocator: &Hosted) -> Result<Arc<Stream>> {
         Arc::new(unsafe { allocator.raw_stream(ptr::without_provenance_mut(PER_THREAD)) }?);
     let _ = OWN.try_with(|own| own.borrow_mut().0.insert(device, stream.clone()));
     Ok(stream)
+}
+
+/// Tells cuvmm of a stream that may use the blocks of others without allocating any. Freed memory
+/// then waits for its work too, before it goes to another stream or to the driver.
+///
+/// # Safety
+/// `stream` must not be destroyed before cuvmm_forget_stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuvmm_introduce_stream(device: c_int, stream: *mut c_void) -> Status {
+    // SAFETY: the caller's promise.
+    status_of(|| unsafe { stream_of(devices::open(device)?, stream) }.map(drop))
 }
 
 /// Must come before a stream that cuvmm has been given is destroyed: until then, cuvmm may record

@@ -78,7 +78,7 @@ static void pools(void) {
   EXPECT(mapped == 16 * MIB);
 
   EXPECT(cuvmm_pool_sleep(pool, 0) == CUVMM_INVALID_ARGUMENT);
-  EXPECT(cuvmm_pool_sleep(pool, CUVMM_SAVE) == CUVMM_OK && mapped == 0);
+  EXPECT(cuvmm_pool_sleep(pool, CUVMM_CONTENTS_SAVE) == CUVMM_OK && mapped == 0);
   EXPECT(cuvmm_allocate(0, 1, NULL) == NULL && cuvmm_last_status() == CUVMM_ASLEEP);
   EXPECT(cuvmm_pool_wake(pool) == CUVMM_OK && mapped == 16 * MIB);
   EXPECT(cuvmm_end_use(use) == CUVMM_OK && cuvmm_end_use(use) == CUVMM_INVALID_ARGUMENT);
@@ -119,6 +119,8 @@ static void nulls(void) {
   EXPECT(cuvmm_export(NULL, NULL, NULL, NULL, NULL) == CUVMM_INVALID_ARGUMENT);
   EXPECT(cuvmm_import(0, NULL, NULL, 0, NULL, NULL) == NULL);
   EXPECT(cuvmm_import(0, "", NULL, 1, NULL, NULL) == NULL);
+  EXPECT(cuvmm_introduce_stream(0, NULL) == CUVMM_OK);
+  EXPECT(cuvmm_introduce_stream(CUVMM_MAX_DEVICES, NULL) == CUVMM_INVALID_ARGUMENT);
   EXPECT(cuvmm_device_count(NULL) == CUVMM_OK && cuvmm_trim(0, 0, NULL) == CUVMM_OK);
 }
 

@@ -56,7 +56,7 @@ def test_devices_that_have_allocated_reach_each_others_memory(monkeypatch):
 def test_arrays_come_from_cuvmm_and_go_back():
     cuvmm.cupy.install()
     numbers = cupy.arange(1 << 20, dtype="int64")
-    assert cuvmm.describe(numbers.data.ptr) == (0, 8 * MIB)
+    assert cuvmm.describe(numbers.data.ptr) == cuvmm.BlockInfo(0, 8 * MIB)
     assert int(cupy.sort(-numbers)[0]) == 1 - (1 << 20)
     assert cupy.empty(0).data.ptr == 0
     assert cupy.get_default_memory_pool().total_bytes() == 0

@@ -60,9 +60,9 @@ def test_the_options_name_the_device_whatever_is_current():
     unbound = ctypes.CDLL(cuvmm.library_path()).cuvmm_ort_alloc
     unbound.restype = ctypes.c_void_p
     functions = [hooks(0)[0], hooks(1)[0], unbound]
-    assert [cuvmm.describe(alloc(1))[0] for alloc in functions] == [0, 1, 0]
+    assert [cuvmm.describe(alloc(1)).device for alloc in functions] == [0, 1, 0]
     with context(1):
-        assert [cuvmm.describe(alloc(1))[0] for alloc in functions] == [0, 1, 1]
+        assert [cuvmm.describe(alloc(1)).device for alloc in functions] == [0, 1, 1]
 
 
 def session_of(weights):

@@ -18,7 +18,7 @@ for first, second in (0, 1), (1, 0):
     here = numbers.cuda(first)
     there = here.cuda(second)
     here.record_stream(torch.cuda.current_stream(second))
-    assert cuvmm.describe(there.data_ptr())[0] == second
+    assert cuvmm.describe(there.data_ptr()).device == second
     print(torch.equal(there.cpu(), numbers), torch.cuda.memory_allocated(second) >> 20)
     del here, there
 """

@@ -16,6 +16,12 @@ pub fn device_count() -> Result<usize> {
     Device::count(&*cuda::load()?)
 }
 
+/// Fails unless there is such a device. It creates no context.
+pub fn require_device(ordinal: usize) -> Result<()> {
+    let count = device_count()?;
+    if ordinal < count { Ok(()) } else { Err(Error::NoSuchDevice { ordinal, count }) }
+}
+
 /// The device whose context is current on this thread, if one is.
 pub fn current_device() -> Result<Option<usize>> {
     Ok(cuda::load()?.current_device()?)

@@ -97,6 +97,7 @@ impl SimConfig {
 
     /// Whether chunks can be made exportable, as descriptors and as fabric handles. The default is
     /// the first alone.
+    #[doc(hidden)]
     pub fn handle_types(self, descriptors: bool, fabric: bool) -> Self {
         Self { descriptors, fabric, ..self }
     }

@@ -124,11 +124,13 @@ pub struct Ledger {
     #[doc(hidden)]
     pub changed_modes: usize,
     /// Driver calls so far, failed ones too, apart from `cuStreamIsCapturing`.
+    #[doc(hidden)]
     pub calls: u64,
     /// Calls of `cuStreamIsCapturing` so far, which cost next to nothing on a real driver.
     #[doc(hidden)]
     pub capture_queries: u64,
     /// Calls so far that made the host wait for queued work.
+    #[doc(hidden)]
     pub waits: u64,
 }
 

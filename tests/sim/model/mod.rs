@@ -286,7 +286,7 @@ impl Model {
     fn assert_truly_full(&self, figures: &OutOfMemory, bytes: usize, align: usize) {
         let (live, held) = (self.allocated(), self.rig.held());
         assert_eq!((figures.requested, figures.live, figures.held), (bytes, live, held));
-        assert_eq!(figures.live + figures.cached + figures.pending + figures.kept, held);
+        assert_eq!(figures.live + figures.cached + figures.pending + figures.kept_free, held);
         let bytes = self.machine.rounded(bytes);
         if live + bytes <= self.machine.capacity() {
             let needed = match self.machine.backend {

@@ -216,10 +216,10 @@ impl Model {
         let known =
             [requested, self.allocated() - requested, pending, parts.partly_used, parts.kept];
         assert_eq!(
-            [ours.requested, ours.rounding, ours.pending, ours.partly_used, ours.kept],
+            [ours.requested, ours.rounding, ours.pending, ours.partly_used, ours.kept_free],
             known
         );
-        assert_eq!(ours.cache, self.rig.held() - known.iter().sum::<usize>());
+        assert_eq!(ours.releasable, self.rig.held() - known.iter().sum::<usize>());
         figures
     }
 }

@@ -10,7 +10,15 @@ A `device` of None is that of the thread's CUDA context, or 0 if it has none.
 from . import cupy as cupy
 from . import onnxruntime as onnxruntime
 from . import torch as torch
-from ._blocks import allocate, describe, forget_stream, free, record_stream
+from ._blocks import (
+    BlockInfo,
+    allocate,
+    describe,
+    forget_stream,
+    free,
+    introduce_stream,
+    record_stream,
+)
 from ._devices import allow_peer, configure, device_count, set_limit, settings, trim
 from ._errors import Error, InvalidArgumentError, OutOfMemoryError
 from ._inspection import (
@@ -26,6 +34,7 @@ from ._pools import Pool
 from ._sharing import Export, Import
 
 __all__ = [
+    "BlockInfo",
     "Error",
     "Export",
     "Import",
@@ -40,6 +49,7 @@ __all__ = [
     "forget_stream",
     "free",
     "include_dir",
+    "introduce_stream",
     "labelled",
     "library_path",
     "record_stream",

@@ -4,9 +4,20 @@ A `stream` is a handle, None for the legacy stream, or a stream of PyTorch, CuPy
 """
 
 from ctypes import c_int, c_size_t
+from dataclasses import dataclass
 
 from ._arguments import as_device, as_stream, as_unsigned
 from ._library import check, last_failure, library
+
+
+@dataclass(frozen=True)
+class BlockInfo:
+    """The `device` that a block is on, and the `size` that was asked for."""
+
+    __module__ = "cuvmm"
+
+    device: int
+    size: int
 
 
 def allocate(size: int, *, device: int | None = None, stream: object = None) -> int:
@@ -26,21 +37,26 @@ def free(pointer: int) -> None:
     check(library().cuvmm_free(as_unsigned(pointer, "a pointer")))
 
 
-def describe(pointer: int) -> tuple[int, int]:
-    """The device that a live block is on, and the bytes that were asked for."""
+def describe(pointer: int) -> BlockInfo:
+    """What is known of the live block, or the import, that starts at `pointer`."""
     device, size = c_int(), c_size_t()
     check(library().cuvmm_describe(as_unsigned(pointer, "a pointer"), device, size))
-    return device.value, size.value
+    return BlockInfo(device.value, size.value)
 
 
 def record_stream(pointer: int, stream: object, *, device: int | None = None) -> None:
     """Says that `stream` uses a block of another stream. Its `device` is the block's by default."""
     pointer, handle = as_unsigned(pointer, "a pointer"), as_stream(stream)
     if pointer != 0:
-        device = describe(pointer)[0] if device is None else device
+        device = describe(pointer).device if device is None else device
         check(library().cuvmm_record_stream(pointer, as_device(device), handle))
 
 
+def introduce_stream(stream: object, *, device: int | None = None) -> None:
+    """Tells cuvmm of a stream that may use the blocks of others without allocating any."""
+    check(library().cuvmm_introduce_stream(as_device(device), as_stream(stream)))
+
+
 def forget_stream(stream: object) -> None:
-    """Comes before a stream that has allocated, or been recorded, is destroyed."""
+    """Comes before a stream that cuvmm has been given is destroyed."""
     check(library().cuvmm_forget_stream(as_stream(stream)))

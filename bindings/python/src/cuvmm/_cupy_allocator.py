@@ -17,6 +17,7 @@ from ._library import last_failure, library
 
 _allocate = library().cuvmm_allocate
 _free = library().cuvmm_free
+_introduce_stream = library().cuvmm_introduce_stream
 _forget_stream = library().cuvmm_forget_stream
 
 _LAST_DEFAULT_STREAM = 2
@@ -71,7 +72,7 @@ def _try_again(size: int, device: int, stream: Any) -> int:
 def _introduce(device: int) -> None:
     with _introducing:
         # The default stream may use any array, so cuvmm must know it even if it allocates none.
-        _allocate(device, 0, None)
+        _introduce_stream(device, None)
         # CuPy turns peer access on by itself, in a way that doesn't reach mapped chunks.
         for other in list(_devices_in_use):
             for peer, owner in (device, other), (other, device):
@@ -92,7 +93,7 @@ def _create_and_announce(stream: Any, *arguments: Any, **options: Any) -> None:
     """CuPy records no streams, so cuvmm must know all that may use an array."""
     _create(stream, *arguments, **options)
     if stream.ptr > _LAST_DEFAULT_STREAM:
-        _allocate(stream.device_id, 0, stream.ptr)
+        _introduce_stream(stream.device_id, stream.ptr)
 
 
 def _forget_and_destroy(

@@ -16,7 +16,8 @@ def device_count() -> int:
 def trim(device: int | None = None, *, target: int = 0) -> int:
     """Gives memory back to the driver, and says how many bytes that was.
 
-    It stops at `target` bytes held, and may wait for queued work. With no `device`, it trims all.
+    It stops at `target` bytes held, and may wait for queued work. With no `device`, it does so
+    on each.
     """
     target, released, total = as_unsigned(target, "a target"), c_size_t(), 0
     for each in range(device_count()) if device is None else [as_device(device)]:

@@ -22,6 +22,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_allow_peer": (c_int, c_int, c_int),
     "cuvmm_push_label": (c_int, c_char_p),
     "cuvmm_pop_label": (c_int,),
+    "cuvmm_introduce_stream": (c_int, c_int, c_void_p),
     "cuvmm_forget_stream": (c_int, c_void_p),
     "cuvmm_allocate": (c_void_p, c_int, c_size_t, c_void_p),
     "cuvmm_free": (c_int, c_void_p),

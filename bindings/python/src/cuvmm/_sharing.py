@@ -71,7 +71,8 @@ class Import:
             raise last_failure()
         self._ending = ending(self, library().cuvmm_end_import, pointer)
         self.pointer: int = pointer
-        self.device, self.size = describe(pointer)
+        info = describe(pointer)
+        self.device, self.size = info.device, info.size
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

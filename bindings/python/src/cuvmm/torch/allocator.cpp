@@ -312,7 +312,7 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
     // Programs count on a first tensor to make the device's context current.
     C10_CUDA_CHECK(c10::cuda::SetDevice(device, true));
     // The default stream may use any tensor, so cuvmm must know it even if it allocates none.
-    cuvmm_allocate(device, 0, nullptr);
+    cuvmm_introduce_stream(device, nullptr);
     history_.add_device(device);
   }
 
