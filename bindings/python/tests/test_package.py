@@ -44,7 +44,7 @@ def test_the_signatures_are_those_of_the_header():
             "uint64_t": "word",
             "int": "int",
             "uint32_t": "half",
-            "enum": "int",
+            "cuvmm_status": "int",
         }
         return "pointer" if "*" in declaration else words.get(declaration.split()[0], "pointer")
 
