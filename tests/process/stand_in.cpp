@@ -148,6 +148,15 @@ char* reserve(char* at, size_t size, int flags) {
   return static_cast<char*>(mmap(at, size, PROT_NONE, flags | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
 }
 
+// The margins are given back, or they would break up the address space.
+char* reserve_aligned(size_t size) {
+  char* wide = reserve(nullptr, size + GRANULE, 0);
+  require(wide != MAP_FAILED, "the host has no addresses left");
+  size_t margin = -reinterpret_cast<uintptr_t>(wide) % GRANULE;
+  munmap(wide, margin), munmap(wide + margin + size, GRANULE - margin);
+  return wide + margin;
+}
+
 } // namespace
 
 #define CALL(name, parameters, ...) \
@@ -213,8 +222,7 @@ extern "C" int cuMemFree_v2(char* start) {
 }
 #ifndef OLD
 CALL(cuMemGetAllocationGranularity, (size_t * bytes, void*, int), *bytes = GRANULE)
-CALL(cuMemAddressReserve, (uintptr_t * start, size_t size, size_t, void*, uint64_t),
-     *start = (reinterpret_cast<uintptr_t>(reserve(nullptr, size + GRANULE, 0)) | (GRANULE - 1)) + 1)
+CALL(cuMemAddressReserve, (char** start, size_t size, size_t, void*, uint64_t), *start = reserve_aligned(size))
 CALL(cuMemAddressFree, (char* start, size_t size), munmap(start, size))
 // Lets a test act in the middle of a growth. If it says no, there is no memory.
 bool (*before_each_chunk)() = nullptr;

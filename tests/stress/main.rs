@@ -18,6 +18,7 @@ mod rig;
 mod steps;
 mod worker;
 
+use std::time::Instant;
 use std::{env, thread};
 
 use cuvmm::Allocator;
@@ -28,6 +29,8 @@ use self::card::{Card, MIB};
 use self::worker::Worker;
 
 const THREADS: u8 = 8;
+/// All memory must be back after each.
+const ROUNDS: u8 = 10;
 const LIMIT: usize = 768 * MIB;
 
 #[test]
@@ -39,44 +42,40 @@ fn a_million_random_operations_leave_no_wrong_word_and_no_memory() {
     let _first = card.queue();
     let allocator = Allocator::builder().limit(LIMIT).build().unwrap();
     allocator.on_out_of_memory(|allocator, _| worker::evict(allocator));
-    let work = |seed, count| {
+    let work = |seed| {
         let random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
         let (mut runner, steps) =
             (TestRunner::new_with_rng(Config::default(), random), steps::steps());
         let mut worker = Worker::new(&card, &allocator);
-        while worker.operations * usize::from(THREADS) < count {
+        while worker.operations * usize::from(THREADS * ROUNDS) < count {
             worker.perform(steps.new_tree(&mut runner).unwrap().current());
         }
         worker.finish();
     };
-    let run = |first: u8, count: usize| {
-        let seeds = first..first + THREADS;
-        thread::scope(|scope| seeds.for_each(|it| drop(scope.spawn(move || work(it, count)))));
+    let (free, start) = (card.free_bytes(), Instant::now());
+    let round = |round: u8| {
+        let seeds = round * THREADS..(round + 1) * THREADS;
+        thread::scope(|scope| seeds.for_each(|seed| drop(scope.spawn(move || work(seed)))));
+        assert_eq!(card.wrong_words(), 0);
+        allocator.trim().unwrap();
+        assert_eq!(allocator.stats().reserved_bytes.all.current, 0);
+        let lost = free.saturating_sub(card.free_bytes());
+        println!("{:.0?}: the driver has {} MiB less free", start.elapsed(), lost / MIB);
+        lost
     };
-    // The driver takes memory of its own for its first streams and graphs, and keeps it.
-    let cold = card.free_bytes();
-    run(THREADS, count / 20);
-    allocator.trim().unwrap();
-    allocator.reset_accumulated_stats();
-    let free = card.free_bytes();
-    println!("{} MiB less free after the warm-up", cold.saturating_sub(free) / MIB);
-    run(0, count);
+    let lost: Vec<_> = (0..ROUNDS).map(round).collect();
 
-    let (wrong, stats) = (card.wrong_words(), allocator.stats());
-    allocator.trim().unwrap();
-    let (held, lost) =
-        (allocator.stats().reserved_bytes.all.current, free.saturating_sub(card.free_bytes()));
+    let stats = allocator.stats();
     println!(
-        "{count} operations, {} allocations, {} moves, {} retries, {} refusals, {} sleeping MiB; \
-         {wrong} wrong words; {held} bytes held and {} MiB less free at the end",
+        "{count} operations, {} allocations, {} moves, {} retries, {} refusals, {} sleeping MiB",
         stats.allocation.all.allocated,
         stats.chunks.moved,
         stats.num_alloc_retries,
         stats.num_ooms,
         stats.sleeping_bytes.allocated / MIB,
-        lost / MIB,
     );
-    assert_eq!((wrong, held), (0, 0));
-    assert!(lost <= 64 * MIB && stats.reserved_bytes.all.peak <= LIMIT);
+    // The driver takes memory of its own for the most streams and graphs it has had, and keeps it.
+    assert!(lost.iter().all(|&it| it <= lost[0] + 8 * MIB));
+    assert!(stats.reserved_bytes.all.peak <= LIMIT);
     assert!(stats.chunks.moved > 0 && stats.num_alloc_retries > 0);
 }
