@@ -141,11 +141,7 @@ impl Field {
 }
 
 fn print_row(name: &str, decimals: usize, figures: impl IntoIterator<Item = f64>) {
-    let cell = |figure: f64| match figure {
-        f64::INFINITY => "slow".into(),
-        _ if figure.is_nan() => "-".into(),
-        _ => format!("{figure:.decimals$}"),
-    };
+    let cell = |it: f64| if it.is_nan() { "-".into() } else { format!("{it:.decimals$}") };
     println!("| {name} | {} |", figures.into_iter().map(cell).collect::<Vec<_>>().join(" | "));
 }
 

@@ -13,7 +13,7 @@ use crate::contenders::{Contender, Plain};
 use crate::{MIB, Result, median};
 
 const WARM_PASSES: usize = 9;
-/// A pass is given up after this long.
+/// A replay's pass is given up after this long.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// An allocator, and a stream of the GPU unless that is simulated.
@@ -43,7 +43,7 @@ pub fn requested_peak(trace: &Trace) -> usize {
 impl<C: Contender> Bench<C> {
     /// The first pass in ms, its waste in MiB, a warm operation in ns, and a warm pass's maps.
     pub fn replay(&self, trace: &Trace) -> Result<Vec<f64>> {
-        let first = match self.pass(trace)? {
+        let first = match self.pass(trace, PATIENCE)? {
             Pass::Whole(seconds) => seconds,
             Pass::GivenUp(each) => return Ok(vec![f64::NAN, f64::NAN, each * 1e9, f64::NAN]),
             Pass::OutOfMemory => return Err("the card is too small for a trace".into()),
@@ -52,7 +52,7 @@ impl<C: Contender> Bench<C> {
         let (mut times, mut maps, start) = (Vec::new(), Vec::new(), Instant::now());
         while times.len() < WARM_PASSES && start.elapsed() < PATIENCE / 2 {
             let before = self.0.maps();
-            times.push(match self.pass(trace)? {
+            times.push(match self.pass(trace, PATIENCE)? {
                 Pass::Whole(seconds) => seconds / trace.operations.len() as f64,
                 Pass::GivenUp(each) => each,
                 Pass::OutOfMemory => f64::NAN,
@@ -67,12 +67,11 @@ impl<C: Contender> Bench<C> {
         let room = requested_peak(trace) * (1000 + spare) / 1000;
         let bytes = result::mem_get_info()?.0.checked_sub(room).ok_or("the card is too small")?;
         let ballast = Plain.allocate(bytes / (2 * MIB) * (2 * MIB), 0).ok_or("no ballast")?;
-        let pass = self.pass(trace)?;
+        let pass = self.pass(trace, Duration::MAX)?;
         Plain.free(ballast);
         Ok(vec![match pass {
             Pass::Whole(seconds) => seconds * 1e3,
-            Pass::GivenUp(_) => f64::INFINITY,
-            Pass::OutOfMemory => f64::NAN,
+            _ => f64::NAN,
         }])
     }
 
@@ -162,19 +161,19 @@ impl<C: Contender> Bench<C> {
         self.0.start_afresh()
     }
 
-    fn pass(&self, trace: &Trace) -> Result<Pass> {
+    fn pass(&self, trace: &Trace, patience: Duration) -> Result<Pass> {
         let mut blocks: Vec<_> = (0..trace.allocations).map(|_| None).collect();
-        let pass = self.run(trace, &mut blocks);
+        let pass = self.run(trace, &mut blocks, patience);
         blocks.into_iter().flatten().for_each(|block| self.0.free(block));
         self.settle().map(|()| pass)
     }
 
     #[inline(never)]
-    fn run(&self, trace: &Trace, blocks: &mut [Option<C::Block>]) -> Pass {
+    fn run(&self, trace: &Trace, blocks: &mut [Option<C::Block>], patience: Duration) -> Pass {
         const BATCH: usize = 1024;
         let start = Instant::now();
         for (done, batch) in trace.operations.chunks(BATCH).enumerate() {
-            if start.elapsed() > PATIENCE {
+            if start.elapsed() > patience {
                 return Pass::GivenUp(start.elapsed().as_secs_f64() / (done * BATCH) as f64);
             }
             for &operation in batch {
