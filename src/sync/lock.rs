@@ -1,7 +1,8 @@
 //! A lock for work that takes less time than passing it to another core does.
 //!
 //! Nobody is woken, so giving it up is a plain store. A thread that finds it taken stays away for
-//! longer and longer, which lets busy threads have it in long runs.
+//! longer and longer, and leaves it to one that keeps coming back, so busy threads have it in long
+//! runs.
 
 #![allow(unsafe_code)]
 
@@ -15,6 +16,8 @@ use std::time::Duration;
 use std::{hint, thread};
 
 const SPINS: [u32; 2] = [32, 256];
+/// A lock that is free for this many spins has no busy user.
+const QUIET_SPINS: u32 = 16;
 /// After these, a thread keeps the others out until it has had its turn.
 const NAPS_IN_MICROSECONDS: [u64; 8] = [50, 200, 400, 800, 800, 800, 800, 800];
 const SHORT_NAP: Duration = Duration::from_micros(50);
@@ -46,7 +49,7 @@ impl<T> Lock<T> {
     pub fn wait(&self) -> Guard<'_, T> {
         let spins = SPINS.into_iter().map(|count| (0..count).for_each(|_| hint::spin_loop()));
         let naps = NAPS_IN_MICROSECONDS.into_iter().map(Duration::from_micros).map(thread::sleep);
-        if let Some(guard) = spins.chain(naps).find_map(|()| self.try_lock()) {
+        if let Some(guard) = spins.chain(naps).find_map(|()| self.try_if_quiet()) {
             return guard;
         }
         self.starving.fetch_add(1, Relaxed);
@@ -60,6 +63,11 @@ impl<T> Lock<T> {
             }
             thread::sleep(SHORT_NAP);
         }
+    }
+
+    fn try_if_quiet(&self) -> Option<Guard<'_, T>> {
+        let mut looks = (0..QUIET_SPINS).map(|_| hint::spin_loop());
+        if looks.any(|()| self.is_held.load(Relaxed)) { None } else { self.try_lock() }
     }
 
     #[inline(always)]
