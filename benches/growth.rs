@@ -66,6 +66,12 @@ impl Heap {
         self.allocator.free(take(32)?).and_then(|()| self.allocator.free(wall))
     }
 
+    /// A request that no gap can hold. It stays live, so that the next one moves chunks too.
+    fn glean(&mut self) -> Result<()> {
+        self.live.push(self.allocator.allocate(8 * MIB, &self.streams[0])?);
+        Ok(())
+    }
+
     /// Another stream needs a block that the first has freed behind a fence.
     fn hand_over(&mut self) -> Result<()> {
         for stream in [0, 1] {
@@ -117,7 +123,7 @@ fn main() -> Result<()> {
         ("an allocation and a free", &small, [200, 2_000, 20_000], Heap::replace),
         ("the same with a recorded stream", &small, [2_000; 3], Heap::share),
         ("a request that gathers two gaps", &small, [20; 3], Heap::gather),
-        ("the same among gaps of over a granule", &large, [20; 3], Heap::gather),
+        ("a request among gaps of over a granule", &large, [20; 3], Heap::glean),
         ("a block that passes between streams", &small, [20; 3], Heap::hand_over),
         ("growth and a trim", &small, [20; 3], Heap::trim),
         ("a capture", &small, [20; 3], Heap::capture),

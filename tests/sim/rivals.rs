@@ -82,3 +82,53 @@ fn a_stream_with_a_rival_borrows_in_the_small_pool_before_it_moves() {
     rig.cycle(8 * MIB, &side);
     assert_eq!(rig.cycle(16 * MIB, &main), start);
 }
+
+/// A stream with a peak of 128 MiB, 64 of them live and 64 in its cache in two halves, beside 256 MiB
+/// of idle memory. Says whether a request of its own gathers the halves.
+fn gathers_its_cache(slack: Slack, has_rival: bool, mib: usize) -> bool {
+    let rig = Rig::with(Allocator::builder().slack(slack));
+    let [main, side, done] = [0; 3].map(|_| rig.lane());
+    let [low, _wall, high, _roof] = [0; 4].map(|_| rig.take(32 * MIB, &main));
+    rig.cycle(256 * MIB, &done);
+    done.queue.finish();
+    let _rivals_block = rig.take(16 * MIB, &side);
+    let _own_block = (!has_rival).then(|| rig.take(16 * MIB, &main));
+    [low, high].into_iter().for_each(|block| rig.give(block, &main));
+    let before = rig.stats().chunks.moved;
+    rig.cycle(mib * MIB, &main);
+    rig.stats().chunks.moved > before
+}
+
+#[test]
+fn only_a_stream_with_a_rival_moves_its_cache_rather_than_pass_its_own_peak() {
+    let none = Slack::Fraction(0.0);
+    assert!(gathers_its_cache(none, true, 64));
+    assert!(!gathers_its_cache(none, false, 64));
+    assert!(!gathers_its_cache(Slack::Unlimited, true, 64));
+}
+
+#[test]
+fn a_stream_collects_nothing_while_it_draws_alone() {
+    let rig = Rig::on(Backend::Vmm);
+    let [lane, done] = [0; 2].map(|_| rig.lane());
+    rig.cycle(4 * GIB, &done);
+    done.queue.finish();
+    let _first = rig.take(2 * MIB, &lane);
+    rig.cycle(KIB, &lane);
+    let _rest =
+        rig.without_driver_calls(|| Vec::from_iter((0..1000).map(|_| rig.take(2 * MIB, &lane))));
+}
+
+#[test]
+fn streams_that_draw_in_turn_seldom_collect() {
+    let rig = Rig::on(Backend::Vmm);
+    let [first, second, done] = [0; 3].map(|_| rig.lane());
+    rig.cycle(4 * GIB, &done);
+    done.queue.finish();
+    let draw = |lane| (rig.cycle(KIB, lane), rig.take(2 * MIB, lane));
+    let _first = [&first, &second].map(draw);
+    let before = rig.sim.ledger().calls;
+    let _rest = Vec::from_iter((0..500).map(|_| [&first, &second].map(draw)));
+    let calls = rig.sim.ledger().calls - before;
+    assert!((1..500).contains(&calls), "{calls} calls for a thousand draws");
+}

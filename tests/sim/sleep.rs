@@ -307,3 +307,14 @@ fn a_waking_may_fill_the_limit_and_one_that_cannot_fit_leaves_the_cache_alone() 
     pool.wake().unwrap();
     assert_eq!(rig.held(), 256 * MIB);
 }
+
+#[test]
+fn neighbouring_chunks_are_saved_by_one_copy() {
+    let (pool, lane, rig) = &rig_with_pool(Allocator::builder().chunk_size(2 * MIB));
+    let block = rig.take_in(pool, 32 * MIB, lane);
+    rig.sim.inject(Fault::new(Calls::COPY, UNKNOWN).after(1));
+    sleep(pool, Save).unwrap();
+    rig.sim.clear_faults();
+    pool.wake().unwrap();
+    rig.give(block, lane);
+}

@@ -1,5 +1,6 @@
 //! An allocator under a host such as PyTorch, which records few streams and captures by itself.
 
+mod addresses;
 mod graphs;
 mod model;
 mod streams;
