@@ -8,7 +8,8 @@ use std::thread;
 use std::time::Duration;
 
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUresult, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DriverError, sys};
+use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DriverError, PushKernelArg, sys};
+use cudarc::nvrtc::Ptx;
 use cuvmm::{Allocator, Buffer, StreamAllocator};
 
 use crate::child::*;
@@ -216,6 +217,26 @@ fn a_capture_keeps_each_buffer_that_it_uses_from_any_stream() {
         // SAFETY: the graph uses only buffers, and no other stream does any more.
         unsafe { graph.launch() }?;
         assert_eq!(memory.cuda_stream().clone_dtoh(&output)?, [1, 2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_capture_keeps_the_kernel_arguments_of_its_own_thread() {
+    in_children(Driver::Current, 1, || {
+        let (context, allocator) = (CudaContext::new(0)?, Allocator::new(0)?);
+        let kernel = context.load_module(Ptx::from_src(""))?.load_function("any")?;
+        let (memory, far) =
+            (allocator.on(&context.new_stream()?)?, allocator.on(&context.new_stream()?)?);
+        let (ours, theirs) = (far.alloc_zeros::<u8>(512)?, far.alloc_zeros::<u8>(1024)?);
+        let (_graph, ()) = memory.capture(|| -> Fallible {
+            memory.cuda_stream().launch_builder(&kernel).arg(&ours);
+            let elsewhere = || _ = far.cuda_stream().launch_builder(&kernel).arg(&theirs);
+            thread::scope(|scope| scope.spawn(elsewhere).join()).unwrap();
+            Ok(())
+        })?;
+        drop((ours, theirs));
+        assert_eq!(allocator.stats().pending_bytes.current, 512);
         Ok(())
     });
 }

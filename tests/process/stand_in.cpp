@@ -321,3 +321,8 @@ CALL(cuGraphInstantiateWithFlags, (Graph * *executable, Graph* graph, uint64_t),
 CALL(cuGraphDestroy, (Graph*))
 CALL(cuGraphExecDestroy, (Graph*))
 CALL(cuGraphLaunch, (Graph * graph, Stream* stream), for (Work work : *graph) enqueue(find(stream), work))
+
+// A kernel can be loaded and given arguments, but not launched.
+CALL(cuModuleLoadData, (const void** module, const void* image), *module = image)
+CALL(cuModuleGetFunction, (void** function, void* module, const char*), *function = module)
+CALL(cuModuleUnload, (void*))
