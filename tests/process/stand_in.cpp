@@ -149,7 +149,7 @@ char* reserve(char* at, size_t size, int flags) {
 }
 
 // The margins are given back, or they would break up the address space.
-char* reserve_aligned(size_t size) {
+[[maybe_unused]] char* reserve_aligned(size_t size) {
   char* wide = reserve(nullptr, size + GRANULE, 0);
   require(wide != MAP_FAILED, "the host has no addresses left");
   size_t margin = -reinterpret_cast<uintptr_t>(wide) % GRANULE;
