@@ -318,3 +318,15 @@ fn neighbouring_chunks_are_saved_by_one_copy() {
     pool.wake().unwrap();
     rig.give(block, lane);
 }
+
+#[test]
+fn memory_under_copies_that_cant_be_waited_for_outlives_the_allocator() {
+    let (pool, lane, rig) = rig_with_pool(Allocator::builder());
+    let (sim, block) = (rig.sim.clone(), rig.take_in(&pool, GIB, &lane));
+    sleep(&pool, Save).unwrap();
+    sim.inject(Fault::new(Calls::SYNCHRONIZE, UNKNOWN));
+    assert!(pool.wake().is_err());
+    rig.free(block).unwrap();
+    drop((pool, lane, rig.into_allocator()));
+    assert_eq!((sim.ledger().physical.current, sim.violations().len()), (GIB, 0));
+}
