@@ -266,8 +266,7 @@ fn no_work_of_the_allocator_breaks_a_capture() {
     for ((backend, is_blocking), is_announced) in cases.flat_map(|it| [(it, false), (it, true)]) {
         let rig = Rig::on(backend);
         let (lane, side) = (if is_blocking { rig.thread_lane() } else { rig.lane() }, rig.lane());
-        let legacy =
-            Lane { queue: rig.sim.default_stream(0).unwrap(), stream: rig.default_stream() };
+        let legacy = rig.legacy_lane();
         let [own, shared] = [&lane, &side].map(|lane| rig.take(GIB, lane));
         rig.share(&shared, &side, &lane);
         rig.cycle(GIB, &lane);

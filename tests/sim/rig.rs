@@ -65,6 +65,11 @@ impl Rig {
         Lane { stream: self.stream(&queue).unwrap(), queue }
     }
 
+    pub fn legacy_lane(&self) -> Lane {
+        let queue = self.sim.default_stream(self.device()).unwrap();
+        Lane { stream: self.default_stream(), queue }
+    }
+
     /// This thread's per-thread default stream.
     pub fn thread_lane(&self) -> Lane {
         let queue = self.sim.per_thread_stream(self.device()).unwrap();

@@ -85,7 +85,7 @@ fn a_stream_with_a_rival_borrows_in_the_small_pool_before_it_moves() {
 
 /// A stream with a peak of 128 MiB, 64 of them live and 64 in its cache in two halves, beside 256 MiB
 /// of idle memory. Says whether a request of its own gathers the halves.
-fn gathers_its_cache(slack: Slack, has_rival: bool, mib: usize) -> bool {
+fn gathers_its_cache(slack: Slack, has_rival: bool) -> bool {
     let rig = Rig::with(Allocator::builder().slack(slack));
     let [main, side, done] = [0; 3].map(|_| rig.lane());
     let [low, _wall, high, _roof] = [0; 4].map(|_| rig.take(32 * MIB, &main));
@@ -95,16 +95,16 @@ fn gathers_its_cache(slack: Slack, has_rival: bool, mib: usize) -> bool {
     let _own_block = (!has_rival).then(|| rig.take(16 * MIB, &main));
     [low, high].into_iter().for_each(|block| rig.give(block, &main));
     let before = rig.stats().chunks.moved;
-    rig.cycle(mib * MIB, &main);
+    rig.cycle(64 * MIB, &main);
     rig.stats().chunks.moved > before
 }
 
 #[test]
 fn only_a_stream_with_a_rival_moves_its_cache_rather_than_pass_its_own_peak() {
     let none = Slack::Fraction(0.0);
-    assert!(gathers_its_cache(none, true, 64));
-    assert!(!gathers_its_cache(none, false, 64));
-    assert!(!gathers_its_cache(Slack::Unlimited, true, 64));
+    assert!(gathers_its_cache(none, true));
+    assert!(!gathers_its_cache(none, false));
+    assert!(!gathers_its_cache(Slack::Unlimited, true));
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn a_bare_handle_is_served_from_the_cache_of_a_known_stream() {
     other.queue.finish();
     assert_eq!(cached(host, MIB, NULL), None, "the stream is not known yet");
 
-    let lane = Lane { queue: rig.sim.default_stream(0).unwrap(), stream: rig.default_stream() };
+    let lane = rig.legacy_lane();
     let (own, per_thread) = (rig.cycle(MIB, &lane), rig.thread_lane());
     rig.cycle(MIB, &per_thread);
     for handle in [NULL, LEGACY] {

@@ -184,8 +184,7 @@ fn the_end_of_an_import_takes_one_barrier() {
 #[test]
 fn a_default_stream_is_never_forgotten() {
     let rig = HostRig::on(Backend::Vmm);
-    let legacy = Lane { queue: rig.sim.default_stream(0).unwrap(), stream: rig.default_stream() };
-    for lane in [legacy, rig.thread_lane()] {
+    for lane in [rig.legacy_lane(), rig.thread_lane()] {
         let address = rig.cycle(GIB, &lane);
         rig.without_driver_calls(|| forget(&rig.host, &lane)).unwrap();
         assert_eq!(rig.cycle(GIB, &lane), address);
