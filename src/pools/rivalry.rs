@@ -98,7 +98,9 @@ impl Pools {
     fn take_over(&mut self, stream: StreamId) {
         let Draws { last_stream, last_takeover } = self.draws;
         let count = self.books.tally.allocation.risen();
+        // Collecting closes the streams that have no user, and this one is about to be served.
         if last_stream != stream
+            && self.streams.users(stream) > 0
             && !self.is_growing
             && self.has_cache(last_stream)
             && count.abs_diff(last_takeover) >= ALLOCATIONS_BETWEEN_TAKEOVERS

@@ -64,3 +64,23 @@ fn a_block_that_another_device_uses_is_handed_back_at_its_free() {
     assert_eq!((block.address(), block.len(), devices), (address, 1000, 1 << 1));
     rig.host.free_after(block, [&far].into_iter()).unwrap();
 }
+
+#[test]
+fn a_takeover_keeps_the_stream_that_it_serves() {
+    let rig = HostRig::on(Backend::Vmm);
+    let (other, legacy) = (rig.lane(), rig.legacy_lane());
+    rig.cycle(64 * MIB, &other);
+    rig.sim.finish_all();
+    rig.cycle(8, &legacy);
+    (0..200).for_each(|_| _ = rig.cycle(8, &other));
+    // It lingers for the work on its cache, with no handle and no block.
+    let Lane { queue, stream } = legacy;
+    drop(stream);
+    rig.sim.finish_all();
+
+    let address = cached(&rig.host, 32 * MIB, NULL).unwrap();
+    queue.write(address, 32 * MIB, 1);
+    assert!(matches!(rig.host.free_at(address), Freed::Done));
+    rig.trim().unwrap();
+    assert_eq!((queue.queued(), rig.held()), (0, 0));
+}
