@@ -80,7 +80,7 @@ impl Pools {
             granule,
             chunk_len: chunk_len.next_multiple_of(granule),
             tolerance: policy::size_tolerance(request.pool()),
-            budget: budget.min(ceiling),
+            budget: budget.min(self.policy.short_of(ceiling)),
             ceiling,
             allowance: self.private.allowance(request.pools),
             may_move: self.policy.may_move(),

@@ -40,6 +40,9 @@ const FIXED_SLACK: usize = 48 * MIB;
 /// Moving this many bytes earns one byte of slack. Slack that is spent on the first few moves is
 /// not there for the ones that turn out to repeat.
 const RENT_PER_BYTE: usize = 4;
+/// The driver refuses the last of what it calls free, and a refusal costs every idle chunk. So this
+/// much of the device is asked for only when there is nothing to move.
+const LEFT_TO_DRIVER: usize = 16 * MIB;
 
 #[derive(Default)]
 pub(super) struct Policy {
@@ -106,6 +109,11 @@ impl Policy {
         };
         let budget = self.most_slack(peak).map_or(usize::MAX, earned);
         budget.min(self.collect_above.unwrap_or(usize::MAX))
+    }
+
+    /// The most that a budget may be under `ceiling`, which is the limit or what the device has.
+    pub fn short_of(&self, ceiling: usize) -> usize {
+        if self.limit == Some(ceiling) { ceiling } else { ceiling.saturating_sub(LEFT_TO_DRIVER) }
     }
 
     /// What a stream with a rival may have, live and cached, before it moves its own chunks. The
@@ -252,6 +260,12 @@ mod tests {
         assert_eq!(policy.stream_budget(GIB), GIB + 152 * MIB);
         policy.start_afresh(MIB, 2 * MIB);
         assert_eq!(policy.budget(MIB), 2 * MIB);
+    }
+
+    #[test]
+    fn a_budget_may_reach_the_limit_and_not_the_end_of_the_device() {
+        let policy = Policy { limit: Some(GIB), ..Policy::default() };
+        assert_eq!([GIB, 512 * MIB, MIB].map(|it| policy.short_of(it)), [GIB, 496 * MIB, 0]);
     }
 
     #[test]

@@ -123,7 +123,8 @@ impl Pools {
             let place = |pools: &mut Self| pools.place_again(&batches, needed, store);
             unless_short(pools.with_flags_that_work(PoolId::ordinary(number), place))
         };
-        let budget = self.policy.budget(in_use).min(self.ceiling(Effort::Usual)?);
+        let budget =
+            self.policy.budget(in_use).min(self.policy.short_of(self.ceiling(Effort::Usual)?));
         if attempt(self, budget)?.is_none() {
             self.was_short = true;
             if let Some(fence) = self.all_fences(None)?.into_iter().next() {

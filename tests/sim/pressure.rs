@@ -130,6 +130,21 @@ fn a_driver_that_runs_out_early_is_given_the_cache_back() {
 }
 
 #[test]
+fn slack_leaves_the_last_of_the_device_to_the_driver() {
+    let device = SimConfig::default().device_bytes(GIB);
+    let rig = Rig::new(device, Allocator::builder().chunk_size(2 * MIB));
+    let lane = rig.lane();
+    let [low, _wall, high] = [400, 190, 400].map(|mib| rig.take(mib * MIB, &lane));
+    [low, high].into_iter().for_each(|block| rig.give(block, &lane));
+    // The first moves earn more slack than the device has room for.
+    let joined = rig.take(700 * MIB, &lane);
+    let _second_wall = rig.take(2 * MIB, &lane);
+    rig.give(joined, &lane);
+    let _longer = rig.take(790 * MIB, &lane);
+    assert_eq!(rig.peak(), GIB - 16 * MIB);
+}
+
+#[test]
 fn a_request_that_cannot_fit_takes_nothing_from_others_on_the_way() {
     let rig = device_of(8 * GIB, Backend::Vmm);
     let neighbour = Allocator::builder().simulated(&rig.sim).build().unwrap();
