@@ -2,13 +2,12 @@
 
 use std::ops::{Deref, DerefMut};
 use std::panic;
-use std::sync::PoisonError;
 
 use super::Allocator;
 use crate::driver::cuda::{is_forked, require_parent};
 use crate::error::Result;
 use crate::pools::Pools;
-use crate::sync::{self, Mutex, MutexGuard, thread};
+use crate::sync::{self, thread};
 
 const USE: &str = "it used the allocator that it observes";
 const DROP: &str = "it dropped something of the allocator's, which is now leaked";
@@ -22,7 +21,7 @@ pub(crate) struct Turn<'a> {
     pools: Option<Guard<'a>>,
     /// Set for a request that other threads might starve: it then never gives the lock up.
     pub is_exclusive: bool,
-    _turn: MutexGuard<'a, ()>,
+    _turn: sync::Guard<'a, ()>,
 }
 
 impl Turn<'_> {
@@ -83,8 +82,12 @@ impl Allocator {
         if self.is_observing(USE) {
             stop_observer();
         }
-        let _turn = wait_for(&self.0.turn);
+        let _turn = self.wait_for_turn();
         Turn { allocator: self, pools: Some(self.lock_amid_growth()), is_exclusive: false, _turn }
+    }
+
+    fn wait_for_turn(&self) -> sync::Guard<'_, ()> {
+        self.0.turn.try_lock().unwrap_or_else(|| self.0.turn.wait())
     }
 
     fn after_growth<'a>(&'a self, pools: Guard<'a>) -> Guard<'a> {
@@ -92,7 +95,7 @@ impl Allocator {
             return pools;
         }
         drop(pools);
-        let _turn = wait_for(&self.0.turn);
+        let _turn = self.wait_for_turn();
         self.lock_amid_growth()
     }
 
@@ -112,11 +115,6 @@ impl Allocator {
         let own = caller.as_mut().filter(|caller| caller.thread == thread::current().id());
         own.map(|caller| caller.offence.get_or_insert(offence)).is_some()
     }
-}
-
-/// An observer's panics are caught, so only a bug of ours could poison a lock.
-fn wait_for<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// This is caught where the observer was called.

@@ -69,7 +69,7 @@ struct Shared {
     sim: Option<crate::driver::sim::SimDriver>,
     pools: Lock<Pools>,
     /// Held through the slow path, and taken before `pools`.
-    turn: Mutex<()>,
+    turn: Lock<()>,
     /// Lets a buffer skip the lock when nothing is being captured.
     open_captures: AtomicUsize,
     /// Lets it skip the lock if no pool has ever slept.
@@ -94,7 +94,7 @@ impl Shared {
             sim: None,
             open_captures: AtomicUsize::new(0),
             may_have_sleepers: AtomicBool::new(false),
-            turn: Mutex::new(()),
+            turn: Lock::new(()),
             device_wait: Mutex::new(()),
             workspace_bytes: OnceLock::new(),
             has_history: AtomicBool::new(settings.history > 0),
