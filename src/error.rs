@@ -204,7 +204,7 @@ impl fmt::Display for OutOfMemory {
         write!(
             f,
             "out of memory on device {}: asked for {}{rounding}; live {}, cached {}, pending {}, \
-             kept {}, held {}; limit {}; free on the device {}",
+             free but kept {}, held {}; limit {}; free on the device {}",
             self.device,
             Readable(self.requested),
             Readable(self.live),

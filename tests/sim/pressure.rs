@@ -92,7 +92,7 @@ fn out_of_memory_says_where_the_memory_is() {
     assert_eq!(
         rig.refused(768 * MIB, &a).to_string(),
         "out of memory on device 0: asked for 768.00 MiB; live 512.00 MiB, cached 64.00 MiB, \
-         pending 128.00 MiB, kept 0 B, held 704.00 MiB; limit 1.00 GiB; \
+         pending 128.00 MiB, free but kept 0 B, held 704.00 MiB; limit 1.00 GiB; \
          free on the device 79.31 GiB"
     );
     assert_eq!(rig.sim.ledger().waits, 0, "waiting could not have helped");
