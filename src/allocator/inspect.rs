@@ -40,7 +40,7 @@ impl Allocator {
         if !self.has_history() {
             return work();
         }
-        with_label(label.to_string(), Location::caller(), work)
+        with_label(label.to_string(), Some(Location::caller()), work)
     }
 
     /// Registers an observer, which at once hears of all that is mapped.

@@ -35,7 +35,7 @@ fn labels() -> Option<Arc<[Frame]>> {
 }
 
 /// Runs `work` with one more label on this thread.
-pub(crate) fn with_label<T>(name: String, place: &Location, work: impl FnOnce() -> T) -> T {
+pub(crate) fn with_label<T>(name: String, place: Option<&Location>, work: impl FnOnce() -> T) -> T {
     /// Puts these labels in force when it is dropped.
     struct Set(Option<Arc<[Frame]>>);
 
@@ -46,7 +46,8 @@ pub(crate) fn with_label<T>(name: String, place: &Location, work: impl FnOnce() 
     }
 
     let outer = Set(labels());
-    let label = Frame { name, file: place.file().into(), line: place.line() };
+    let (file, line) = place.map_or(("", 0), |place| (place.file(), place.line()));
+    let label = Frame { name, file: file.into(), line };
     let around = outer.0.iter().flat_map(|labels| labels.iter().cloned());
     drop(Set(Some([label].into_iter().chain(around).collect())));
     work()

@@ -154,6 +154,7 @@ def test_a_snapshot_has_the_labels_and_any_path_will_do(tmp_path):
     calls = cuvmm.snapshot()["device_traces"][0][1:3]
     labels = [(it["action"], [frame["name"] for frame in it["frames"]]) for it in calls]
     assert labels == [("alloc", ["Gewichte ü"]), ("free_requested", [])]
+    assert calls[0]["frames"][0]["filename"] == ""
 
     path = tmp_path / os.fsdecode(b"a \xff.pickle")
     cuvmm.save_snapshot(path)

@@ -10,6 +10,7 @@ pub use crate::driver::cuda::is_forked;
 use crate::driver::{Device, cuda};
 use crate::error::{Error, Result};
 use crate::pools::GraphId;
+use crate::snapshot::with_label;
 
 /// How many devices there are. It creates no context.
 pub fn device_count() -> Result<usize> {
@@ -46,6 +47,11 @@ impl Hosted {
     #[inline]
     pub fn takes_labels(&self) -> bool {
         self.has_history()
+    }
+
+    /// [`Allocator::labelled`], with no place in the source: that would be the binding's.
+    pub fn labelled<T>(&self, label: String, work: impl FnOnce() -> T) -> T {
+        with_label(label, None, work)
     }
 
     /// Makes the stream's handle safe to destroy. Its blocks stay valid, and its queued work is
