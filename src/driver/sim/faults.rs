@@ -3,7 +3,7 @@
 bitflags::bitflags! {
     /// A set of driver calls.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Calls: u32 {
+    pub struct Calls: u64 {
         /// `cuInit`.
         const INIT = 1;
         /// Asking for the driver's version, the number of devices, or a device's name, identity,

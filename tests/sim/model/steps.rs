@@ -266,7 +266,7 @@ pub fn steps() -> impl Strategy<Value = Step> {
     let codes = select(&[OUT_OF_MEMORY, UNKNOWN]);
     let faults = (any::<u32>(), codes, 0..20u64, any::<bool>()).prop_map(
         move |(bits, code, spared, once)| {
-            let calls = Calls::from_bits_truncate(bits);
+            let calls = Calls::from_bits_truncate(bits.into());
             if once {
                 Fault::new(calls, code).after(spared).once()
             } else {
