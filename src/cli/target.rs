@@ -4,7 +4,7 @@ use super::arguments::{DriverChoice, TargetArguments};
 use super::{Failure, Status};
 use crate::allocator::{Allocator, Builder};
 use crate::driver::sim::{SimConfig, SimDriver};
-use crate::error::Error;
+use crate::error::{Error, warn};
 
 pub(super) struct Target {
     /// Never `Auto`.
@@ -20,6 +20,9 @@ impl Target {
         let build = |driver: DriverChoice| driver.attach(builder.clone()).build();
         let (driver, no_gpu, built) = match (driver, build(driver)) {
             (DriverChoice::Auto, Err(error)) if !is_a_settings_fault(&error) => {
+                if !matches!(error, Error::NoDriver(_) | Error::NoDevice) {
+                    warn(&format!("the GPU can't be used, so this is a simulation: {error}"));
+                }
                 (DriverChoice::Sim, Some(error), build(DriverChoice::Sim))
             }
             (DriverChoice::Auto, built) => (DriverChoice::Cuda, None, built),

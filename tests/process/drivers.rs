@@ -86,3 +86,21 @@ fn a_toolkits_stub_is_named() {
         Ok(())
     });
 }
+
+#[cfg(feature = "cli")]
+#[test]
+fn a_replay_says_when_it_simulates_for_a_driver_that_is_there() {
+    in_children(Driver::Stub, 1, || {
+        let log = tempfile::NamedTempFile::new()?;
+        std::fs::write(&log, "Thread,Time,Action,Pointer,Size,Stream\n1,0,allocate,0x200,512,0\n")?;
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_cuvmm"));
+        let output = command.args(["replay", "--json"]).arg(log.path()).output()?;
+        let warning = String::from_utf8(output.stderr)?;
+        assert!(output.status.success(), "{warning}");
+        assert!(
+            warning.contains("so this is a simulation") && warning.contains("stub"),
+            "{warning}"
+        );
+        Ok(())
+    });
+}
