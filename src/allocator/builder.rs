@@ -48,8 +48,8 @@ impl Builder {
 
     /// Settings in PyTorch's syntax, such as `limit:20GiB,roundup_power2_divisions:4`.
     ///
-    /// The keys are the names of the methods here. PyTorch's other keys are
-    /// [ignored](Allocator::ignored_settings), and any more are refused.
+    /// The keys are the names of the methods here, but for `device` and `…_by_size`. PyTorch's other
+    /// keys are [ignored](Allocator::ignored_settings), and any more are refused.
     pub fn config(self, text: &str) -> Self {
         self.then(Step::Text(text.into()))
     }

@@ -9,6 +9,7 @@ use crate::settings::{self, Change};
 
 impl Allocator {
     /// Every setting in force, as a text that [`Builder::config`](super::Builder::config) takes.
+    /// It names the backend that was chosen, and so insists on it.
     pub fn settings(&self) -> String {
         self.lock().settings_in_force()
     }

@@ -49,7 +49,7 @@ pub(super) struct ReplayArguments {
     #[arg(long, value_name = "BYTES", value_parser = crate::settings::size)]
     pub limit: Option<usize>,
     /// How often to replay. All blocks are freed between passes, and the later ones are timed
-    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = passes)]
     pub passes: NonZeroU32,
     /// Writes cuvmm's own history of the first pass, as a pickle for PyTorch's viewer
     #[arg(long, value_name = "FILE")]
@@ -72,4 +72,8 @@ pub(super) enum DriverChoice {
     Sim,
     /// The same with driver 10.1, which has no virtual memory management
     SimLegacy,
+}
+
+fn passes(text: &str) -> Result<NonZeroU32, String> {
+    text.parse().map_err(|_| format!("expected a whole number from 1 to {}", u32::MAX))
 }

@@ -177,9 +177,10 @@ impl Change {
                 "max_split_size_mb",
                 format!("must be at least {}, not {mib}", UNSPLIT_WASTE / MIB),
             ),
-            Self::Backtraces(true) if cfg!(not(feature = "backtrace")) => {
-                ("backtraces", "needs cuvmm to be built with its feature `backtrace`".into())
-            }
+            Self::Backtraces(true) if cfg!(not(feature = "backtrace")) => (
+                "backtraces",
+                "needs the feature `backtrace`, which only a Rust program can turn on".into(),
+            ),
             _ => return Ok(()),
         };
         Err(Error::setting(key, problem))

@@ -24,11 +24,15 @@ const KEYS: [(&str, Reader); 11] = [
     ("expandable_segments", |text| switch(text).map(Change::ExpandableSegments)),
 ];
 
-/// PyTorch's other keys, up to version 2.11.
-const FOREIGN_KEYS: [&str; 11] = [
+/// PyTorch's other keys.
+const FOREIGN_KEYS: [&str; 16] = [
+    "expandable_segments_reserve",
+    "expandable_segments_reserve_by_class",
     "graph_capture_record_stream_reuse",
     "large_segment_size_mb",
     "max_non_split_rounding_mb",
+    "pinned_max_cached_size_mb",
+    "pinned_max_round_threshold_mb",
     "pinned_num_register_threads",
     "pinned_reserve_segment_size_mb",
     "pinned_use_background_threads",
@@ -37,6 +41,7 @@ const FOREIGN_KEYS: [&str; 11] = [
     "release_lock_on_cudamalloc",
     "release_lock_on_hipmalloc",
     "roundup_bypass_threshold_mb",
+    "throw_on_cudamalloc_oom",
 ];
 
 /// The changes that a text asks for, each of them valid.
@@ -47,7 +52,7 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Change>> {
     }
     let mut changes: Vec<(&str, Change)> = Vec::new();
     let text = text.to_lowercase();
-    let lines = text.split(['\n', '\r']).filter(|line| !bare(line).starts_with('#'));
+    let lines = text.split(['\n', '\r']).filter_map(|line| line.split('#').next());
     for item in items(&Vec::from_iter(lines).join("\n")) {
         let (key, change) = read(item)?;
         change.check()?;
@@ -106,9 +111,16 @@ fn pair(item: &str) -> Option<(&str, &str)> {
 fn read(item: &str) -> Result<(&'static str, Change)> {
     let (typed, value) = pair(item).unwrap_or((item, ""));
     let name = typed.replace('-', "_");
+    // Only a list has pairs of its own.
+    let rest =
+        value.strip_prefix('[').map_or(value, |it| it.split_once(']').unzip().1.unwrap_or(""));
+    if rest.contains([':', '=', '[']) {
+        return Err(Error::setting(typed, "runs into the next: put a comma between settings"));
+    }
     if let Some(key) = FOREIGN_KEYS.into_iter().find(|&key| key == name) {
-        if value.contains([':', '=', '[']) {
-            return Err(Error::setting(key, "runs into the next: put a comma between settings"));
+        // An open list would swallow the settings after it.
+        if value.starts_with('[') && !value.ends_with(']') {
+            return Err(Error::setting(key, "has a list with no `]` at its end"));
         }
         return Ok((key, Change::Foreign(key)));
     }
@@ -127,6 +139,11 @@ fn unknown(name: &str) -> String {
         return "is a number: a comma ends a setting, so write 0.5 and 1000 without one".into();
     }
     let known = KEYS.map(|(key, _)| key).into_iter().chain(FOREIGN_KEYS);
+    if let Some((key, value)) = name.split_once(' ')
+        && known.clone().any(|it| it == key)
+    {
+        return format!("lacks its colon: write `{key}:{}`", value.trim().escape_debug());
+    }
     // What is cut short, such as `max_split`, is nearer to its key than to any short one.
     let distance = |key: &&str| (!key.contains(name), edit_distance(name, key));
     format!("is not known; the nearest is `{}`", known.min_by_key(distance).unwrap_or_default())
@@ -164,14 +181,15 @@ fn history(text: &str) -> Result<Change, String> {
     Ok(Change::History(match text {
         "unlimited" => usize::MAX,
         "none" | "off" | "false" => 0,
-        _ => count(text)?,
+        _ => count(text).map_err(|why| format!("{why}, or `unlimited`"))?,
     }))
 }
 
 fn slack(text: &str) -> Result<Change, String> {
     Ok(Change::Slack(match text {
         "unlimited" => Slack::Unlimited,
-        "none" => Slack::Fraction(0.0),
+        "auto" => Slack::default(),
+        "none" | "off" | "false" => Slack::Fraction(0.0),
         _ => Slack::Fraction(fraction(text)?),
     }))
 }

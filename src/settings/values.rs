@@ -2,11 +2,17 @@
 
 use crate::units::MIB;
 
-const UNITS: [&str; 5] = ["", "KiB", "MiB", "GiB", "TiB"];
+const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 
-/// Units are as in GNU coreutils: `G` and `GiB` are 1024³, and `GB` is 1000³.
+/// Units are as in GNU coreutils: `G` and `GiB` are 1024³, and `GB` is 1000³. A plain number
+/// under 1 MiB has most likely lost its unit.
 pub(crate) fn size(text: &str) -> Result<usize, String> {
     let text = text.trim().replace('_', "").to_ascii_lowercase();
+    if text.ends_with('%') {
+        return Err(
+            "expected a size; a share of the device is `per_process_memory_fraction`".into()
+        );
+    }
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let (number, unit) = (number.trim_end(), &text[number.len()..]);
     let power = unit.chars().next().and_then(|prefix| "kmgt".find(prefix));
@@ -25,10 +31,14 @@ pub(crate) fn size(text: &str) -> Result<usize, String> {
         }
         _ => return Err("expected a size such as 8000000000 or 1.5GiB, with no commas".into()),
     };
-    bytes.ok_or_else(|| "the size doesn't fit in 64 bits".into())
+    let bytes = bytes.ok_or("the size doesn't fit in 64 bits")?;
+    if unit.is_empty() && bytes < MIB && number.parse() != Ok(0.0) {
+        return Err(format!("a plain number is bytes: give it a unit, as in {number}GiB"));
+    }
+    Ok(bytes)
 }
 
-/// The shortest text that [`size`] reads as just this many bytes.
+/// A text that [`size`] reads as just this many bytes.
 pub(super) fn exact_size(bytes: usize) -> String {
     let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() / 10).min(4) };
     format!("{}{}", bytes >> (10 * power), UNITS[power as usize])
@@ -72,6 +82,7 @@ mod tests {
     fn sizes_are_taken_as_people_type_them() {
         for (text, bytes) in [
             ("0", 0),
+            ("1048576", 1 << 20),
             ("15399210672", 15_399_210_672),
             ("15399210672.4", 15_399_210_672),
             ("1_000 bytes", 1000),
@@ -93,6 +104,10 @@ mod tests {
             ("nan", "expected a size"),
             ("1,5G", "commas"),
             ("-1", "negative"),
+            ("20", "as in 20GiB"),
+            ("0.8", "give it a unit"),
+            ("1048575", "give it a unit"),
+            ("80%", "`per_process_memory_fraction`"),
             ("8 gigs", "`gigs` is not a unit"),
             ("8é", "expected a size"),
             ("99999999T", "64 bits"),

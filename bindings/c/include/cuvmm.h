@@ -358,7 +358,8 @@ void *cuvmm_import(int device,
 // that they have now. It doesn't wait. It fails while another device is in a capture.
 cuvmm_status cuvmm_end_import(void *pointer);
 
-// Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes.
+// Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes. The
+// backend can be chosen only before the device's allocator has been made.
 //
 // # Safety
 // `settings` must be a C string.

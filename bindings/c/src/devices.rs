@@ -45,7 +45,7 @@ pub(crate) fn ordinal(device: c_int) -> Result<usize> {
 #[inline]
 pub(crate) fn open(device: c_int) -> Result<&'static Hosted> {
     let known = ALLOCATORS.get(device as usize).and_then(OnceLock::get).filter(|_| !is_forked());
-    known.map_or_else(|| make(device), Ok)
+    known.map_or_else(|| make(device, ""), Ok)
 }
 
 /// `None` for a device that exists and has not been used. Looking must not cost it a context.
@@ -72,15 +72,16 @@ pub(crate) fn all_open() -> impl Iterator<Item = &'static Hosted> {
     ALLOCATORS.iter().filter_map(OnceLock::get)
 }
 
+/// Like [`open`]. If the allocator has yet to be made, that is with these settings.
 #[cold]
-fn make(device: c_int) -> Result<&'static Hosted> {
+pub(crate) fn make(device: c_int, settings: &str) -> Result<&'static Hosted> {
     static MAKING: Mutex<()> = Mutex::new(());
     let ordinal = ordinal(device)?;
     let _alone = ALLOCATORS[ordinal].get().is_none().then(|| locked(&MAKING));
     if let Some(allocator) = ALLOCATORS[ordinal].get() {
         return Ok(allocator);
     }
-    let allocator = Hosted::new(Allocator::builder().device(ordinal))?;
+    let allocator = Hosted::new(Allocator::builder().device(ordinal).config(settings))?;
     match first() {
         Some(_) => HAS_SEVERAL.store(true, Ordering::Relaxed),
         None => FIRST.store(ordinal, Ordering::Relaxed),

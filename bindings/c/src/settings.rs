@@ -8,7 +8,8 @@ use crate::arguments::text;
 use crate::devices;
 use crate::status::{Failure, Status, c_string, guarded, status_of};
 
-/// Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes.
+/// Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes. The
+/// backend can be chosen only before the device's allocator has been made.
 ///
 /// # Safety
 /// `settings` must be a C string.
@@ -17,7 +18,7 @@ pub unsafe extern "C" fn cuvmm_configure(device: c_int, settings: *const c_char)
     status_of(|| {
         // SAFETY: the caller's promise.
         let settings = unsafe { text(settings, "text of the settings") }?;
-        Ok(devices::open(device)?.configure(&settings)?)
+        Ok(devices::make(device, &settings)?.configure(&settings)?)
     })
 }
 
@@ -25,7 +26,7 @@ pub unsafe extern "C" fn cuvmm_configure(device: c_int, settings: *const c_char)
 #[unsafe(no_mangle)]
 pub extern "C" fn cuvmm_set_limit(device: c_int, bytes: usize) -> Status {
     status_of(|| {
-        let limit = if bytes == usize::MAX { "none".into() } else { bytes.to_string() };
+        let limit = if bytes == usize::MAX { "none".into() } else { format!("{bytes}B") };
         Ok(devices::open(device)?.configure(&format!("limit:{limit}"))?)
     })
 }

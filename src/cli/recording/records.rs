@@ -9,7 +9,8 @@ use super::tree::{Tree, Value};
 const MAX_KEYS: usize = 256;
 
 const NO_HISTORY: &str = "was recorded without history: call \
-    torch.cuda.memory._record_memory_history() before the work, and _dump_snapshot() after it";
+    torch.cuda.memory._record_memory_history() before the work, and _dump_snapshot() after it; \
+    for a snapshot of cuvmm's own, use the setting `history`";
 
 #[derive(Clone, Copy)]
 pub(super) struct Block {
