@@ -30,7 +30,7 @@ def test_a_bad_free_is_an_error_that_changes_nothing():
     assert stream.values(kept) == {2}
 
     # A free takes no size, so there is no wrong one.
-    assert cuvmm.describe(kept) == cuvmm.BlockInfo(0, 4 * MIB + 1)
+    assert cuvmm.describe(kept) == cuvmm.BlockInfo(device=0, size=4 * MIB + 1)
     cuvmm.free(kept)
     assert stat("requested_bytes") == stat("allocation") == 0
 
@@ -229,12 +229,12 @@ def test_a_capture_with_no_pool_is_refused_and_survives():
 def test_each_device_has_its_own_allocator():
     with context(1):
         pointer = cuvmm.allocate(MIB)
-    assert cuvmm.describe(pointer) == cuvmm.BlockInfo(1, MIB)
-    assert cuvmm.describe(cuvmm.allocate(1)) == cuvmm.BlockInfo(0, 1)
+    assert cuvmm.describe(pointer) == cuvmm.BlockInfo(device=1, size=MIB)
+    assert cuvmm.describe(cuvmm.allocate(1)) == cuvmm.BlockInfo(device=0, size=1)
     with pytest.raises(cuvmm.InvalidArgumentError, match="primary context"):
         cuvmm.allocate(MIB, device=0, stream=Stream(1))
     cuvmm.free(pointer)
-    assert (cuvmm.trim(0), cuvmm.trim()) == (0, 2 * MIB)
+    assert (cuvmm.trim(device=0), cuvmm.trim()) == (0, 2 * MIB)
 
 
 @pytest.mark.stand_in

@@ -39,7 +39,7 @@ def test_devices_that_have_allocated_reach_each_others_memory(monkeypatch):
     for device in 0, 1:
         monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda device=device: device)
         arrays.append(cupy.cuda.get_allocator()(MIB))
-    cuvmm.set_limit(2 * MIB, 1)
+    cuvmm.set_limit(2 * MIB, device=1)
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
         cupy.cuda.get_allocator()(4 * MIB)
     for device in 0, 1:
@@ -56,7 +56,7 @@ def test_devices_that_have_allocated_reach_each_others_memory(monkeypatch):
 def test_arrays_come_from_cuvmm_and_go_back():
     cuvmm.cupy.install()
     numbers = cupy.arange(1 << 20, dtype="int64")
-    assert cuvmm.describe(numbers.data.ptr) == cuvmm.BlockInfo(0, 8 * MIB)
+    assert cuvmm.describe(numbers.data.ptr) == cuvmm.BlockInfo(device=0, size=8 * MIB)
     assert int(cupy.sort(-numbers)[0]) == 1 - (1 << 20)
     assert cupy.empty(0).data.ptr == 0
     assert cupy.get_default_memory_pool().total_bytes() == 0

@@ -65,7 +65,7 @@ def test_the_signatures_are_those_of_the_header():
 def test_with_no_driver_each_call_says_so():
     makers = lambda: cuvmm.allocate(1), lambda: cuvmm.Pool("a"), lambda: cuvmm.Import("", [])
     for call in cuvmm.stats, cuvmm.trim, cuvmm.settings, *makers:
-        with pytest.raises(cuvmm.Error, match="no CUDA driver is installed"):
+        with pytest.raises(cuvmm.UnavailableError, match="no CUDA driver is installed"):
             call()
 
 
@@ -105,14 +105,18 @@ def test_exiting_with_live_blocks_is_clean():
         (lambda: cuvmm.allocate(1e6), TypeError, "a size must be an integer"),
         (lambda: cuvmm.allocate(1, device=2**32), ValueError, "a device must be from 0 to 63"),
         (lambda: cuvmm.allocate(1, device="cuda:0"), TypeError, "a device must be an integer"),
-        (lambda: cuvmm.allocate(1, device=63), cuvmm.Error, "there is no CUDA device 63"),
-        (lambda: cuvmm.stats(63), cuvmm.Error, "there is no CUDA device 63"),
+        (
+            lambda: cuvmm.allocate(1, device=63),
+            cuvmm.UnavailableError,
+            "there is no CUDA device 63",
+        ),
+        (lambda: cuvmm.stats(63), cuvmm.UnavailableError, "there is no CUDA device 63"),
         (lambda: cuvmm.allocate(1, stream="main"), TypeError, "a stream must be"),
         (lambda: cuvmm.free(None), TypeError, "a pointer must be an integer"),
         (lambda: cuvmm.set_limit(-1), ValueError, "a limit must be from 0"),
         (lambda: cuvmm.configure("limt:1G"), ValueError, "`limt`.*`limit`"),
         (lambda: cuvmm.configure("slack:0\0,limit:1G"), ValueError, "null character"),
-        (lambda: cuvmm.save_snapshot("/absent/folder/x"), cuvmm.Error, "/absent/folder/x: No such"),
+        (lambda: cuvmm.save_snapshot("/absent/x"), cuvmm.FileError, "/absent/x: No such"),
         (lambda: cuvmm.onnxruntime.provider_options(None), TypeError, "a device must be"),
     ],
 )
@@ -134,6 +138,31 @@ def test_the_environment_sets_the_allocator_and_a_bad_one_can_be_mended():
     assert "history:5" in cuvmm.settings()
 
 
+def test_the_first_call_can_choose_the_backend():
+    with pytest.raises(cuvmm.InvalidArgumentError, match="`slack`"):
+        cuvmm.configure("backend:vmm,slack:2")
+    cuvmm.configure("backend:fallback")
+    assert cuvmm.settings().startswith("backend:fallback,")
+    with pytest.raises(cuvmm.InvalidArgumentError, match="comes too late"):
+        cuvmm.configure("backend:vmm")
+
+
+def test_a_limit_in_bytes_needs_no_unit():
+    cuvmm.set_limit(1000)
+    assert ",limit:1000B," in cuvmm.settings()
+
+
+def test_each_status_has_the_exception_of_its_name():
+    header = (cuvmm.include_dir() / "cuvmm.h").read_text()
+    statuses = re.search(r"enum cuvmm_status.*?}", header, re.S)[0]
+    names = {
+        int(number): name.removesuffix("_ERROR").title().replace("_", "") + "Error"
+        for name, number in re.findall(r"CUVMM_(\w+) = (\d+)", statuses)
+        if name not in {"OK", "INTERNAL_ERROR"}
+    }
+    assert {number: getattr(cuvmm, name) for number, name in names.items()} == _library._EXCEPTIONS
+
+
 def test_statistics_resets_and_trim():
     assert set(cuvmm.stats().values()) == {0}
     cuvmm.free(cuvmm.allocate(64 * MIB))
@@ -143,7 +172,7 @@ def test_statistics_resets_and_trim():
     assert cuvmm.stats()["allocation.all.freed"] == 1
     cuvmm.reset_accumulated_stats()
     assert cuvmm.stats()["allocation.all.freed"] == 0
-    assert (cuvmm.trim(target=16 * MIB), cuvmm.trim(0)) == (48 * MIB, 16 * MIB)
+    assert (cuvmm.trim(target=16 * MIB), cuvmm.trim(device=0)) == (48 * MIB, 16 * MIB)
 
 
 def test_a_snapshot_has_the_labels_and_any_path_will_do(tmp_path):

@@ -33,6 +33,15 @@ def test_a_child_reads_and_writes_a_block_and_its_death_does_no_harm():
     assert stat("active") == 1
 
 
+def test_the_end_of_a_with_closes_an_export_and_an_import():
+    _, export = sharer.exported(Stream())
+    with export as same, cuvmm.Import(same.description, same.descriptors) as imported:
+        assert cuvmm.describe(imported.pointer).size == SIZE
+    for use in lambda: export.descriptors, lambda: imported.__cuda_array_interface__:
+        with pytest.raises(cuvmm.InvalidArgumentError, match="has been closed"):
+            use()
+
+
 def test_an_import_outlives_its_exporter():
     stream, (link, child) = Stream(), start("exporter")
     imported = sharer.receive(link, stream)

@@ -16,7 +16,7 @@ from pytorch import filled, holds, installed, keep_busy, load_kernels, torch
 def test_the_statistics_follow_the_tensors():
     kept = filled(3 * MIB + 1, 1)
     filled(100 * MIB, 2)
-    assert cuvmm.describe(kept.data_ptr()) == cuvmm.BlockInfo(0, 3 * MIB + 1)
+    assert cuvmm.describe(kept.data_ptr()) == cuvmm.BlockInfo(device=0, size=3 * MIB + 1)
     assert torch.empty(0, device="cuda").data_ptr() == 0
     assert torch.cuda.memory_allocated() == torch.accelerator.memory_allocated() == 3 * MIB + 512
     assert torch.cuda.max_memory_allocated() == 103 * MIB + 512

@@ -20,7 +20,16 @@ from ._blocks import (
     record_stream,
 )
 from ._devices import allow_peer, configure, device_count, set_limit, settings, trim
-from ._errors import Error, InvalidArgumentError, OutOfMemoryError
+from ._errors import (
+    AsleepError,
+    CaptureConflictError,
+    DriverError,
+    Error,
+    FileError,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    UnavailableError,
+)
 from ._inspection import (
     labelled,
     reset_accumulated_stats,
@@ -34,13 +43,18 @@ from ._pools import Pool
 from ._sharing import Export, Import
 
 __all__ = [
+    "AsleepError",
     "BlockInfo",
+    "CaptureConflictError",
+    "DriverError",
     "Error",
     "Export",
+    "FileError",
     "Import",
     "InvalidArgumentError",
     "OutOfMemoryError",
     "Pool",
+    "UnavailableError",
     "allocate",
     "allow_peer",
     "configure",

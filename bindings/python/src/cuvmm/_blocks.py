@@ -10,7 +10,7 @@ from ._arguments import as_device, as_stream, as_unsigned
 from ._library import check, last_failure, library
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BlockInfo:
     """The `device` that a block is on, and the `size` that was asked for."""
 
@@ -41,7 +41,7 @@ def describe(pointer: int) -> BlockInfo:
     """What is known of the live block, or the import, that starts at `pointer`."""
     device, size = c_int(), c_size_t()
     check(library().cuvmm_describe(as_unsigned(pointer, "a pointer"), device, size))
-    return BlockInfo(device.value, size.value)
+    return BlockInfo(device=device.value, size=size.value)
 
 
 def record_stream(pointer: int, stream: object, *, device: int | None = None) -> None:

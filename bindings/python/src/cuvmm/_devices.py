@@ -13,7 +13,7 @@ def device_count() -> int:
     return count.value
 
 
-def trim(device: int | None = None, *, target: int = 0) -> int:
+def trim(*, target: int = 0, device: int | None = None) -> int:
     """Gives memory back to the driver, and says how many bytes that was.
 
     It stops at `target` bytes held, and may wait for queued work. With no `device`, it does so
@@ -26,14 +26,17 @@ def trim(device: int | None = None, *, target: int = 0) -> int:
     return total
 
 
-def set_limit(size: int | None, device: int | None = None) -> None:
+def set_limit(size: int | None, *, device: int | None = None) -> None:
     """Sets the most physical bytes to hold, for all hosts together. None is no limit."""
     limit = SIZE_MAX if size is None else as_unsigned(size, "a limit")
     check(library().cuvmm_set_limit(as_device(device), limit))
 
 
-def configure(text: str, device: int | None = None) -> None:
-    """Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes."""
+def configure(text: str, *, device: int | None = None) -> None:
+    """Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes.
+
+    The backend can be chosen only by the first call that uses the device.
+    """
     check(library().cuvmm_configure(as_device(device), as_text(text, "the text of the settings")))
 
 

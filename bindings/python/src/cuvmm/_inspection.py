@@ -27,7 +27,7 @@ def reset_accumulated_stats(device: int | None = None) -> None:
     check(library().cuvmm_reset_accumulated_stats(as_device(device)))
 
 
-def save_snapshot(path: str | os.PathLike[str], device: int | None = None) -> None:
+def save_snapshot(path: str | os.PathLike[str], *, device: int | None = None) -> None:
     """Writes a snapshot in PyTorch's format, for its viewer and for `cuvmm replay`."""
     encoded = without_nul(os.fsencode(path), "the path")
     check(library().cuvmm_save_snapshot(as_device(device), encoded))
@@ -37,7 +37,7 @@ def snapshot(device: int | None = None) -> dict[str, Any]:
     """What `save_snapshot` would write."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "snapshot.pickle")
-        save_snapshot(path, device)
+        save_snapshot(path, device=device)
         return dict(pickle.loads(path.read_bytes()))
 
 

@@ -9,7 +9,8 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_voi
 from pathlib import Path
 from typing import Any
 
-from ._errors import Error, InvalidArgumentError, OutOfMemoryError
+from . import _errors
+from ._errors import Error
 
 StatVisitor = ctypes.CFUNCTYPE(None, c_void_p, c_char_p, c_uint64)
 
@@ -71,7 +72,16 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_ort_alloc_for": (c_void_p, c_int),
 }
 
-_EXCEPTIONS = {1: OutOfMemoryError, 2: InvalidArgumentError}
+# By `cuvmm_status`.
+_EXCEPTIONS = {
+    1: _errors.OutOfMemoryError,
+    2: _errors.InvalidArgumentError,
+    3: _errors.UnavailableError,
+    4: _errors.CaptureConflictError,
+    5: _errors.DriverError,
+    6: _errors.FileError,
+    8: _errors.AsleepError,
+}
 
 
 def library_path() -> Path:

@@ -40,7 +40,7 @@ class Pool:
         self._own(name, handle.value)
 
     def _own(self, name: str, handle: int) -> None:
-        self.name, self._handle, self._is_closed = name, handle, False
+        self._name, self._handle, self._is_closed = name, handle, False
         self._ending = ending(self, library().cuvmm_pool_destroy, handle)
 
     @contextlib.contextmanager
@@ -86,6 +86,11 @@ class Pool:
     def stats(self) -> dict[str, int]:
         """Its own statistics, under names such as `reserved_bytes.peak`."""
         return visit_stats(library().cuvmm_pool_visit_stats, self._handle)
+
+    @property
+    def name(self) -> str:
+        """What errors and snapshots call it."""
+        return self._name
 
     @property
     def device(self) -> int:

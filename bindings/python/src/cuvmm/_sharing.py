@@ -1,6 +1,7 @@
 """Blocks that go to other processes, and that come from them."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64
 from typing import Any, NoReturn
 
@@ -10,7 +11,7 @@ from ._errors import InvalidArgumentError
 from ._library import check, ending, last_failure, library
 
 
-class Export:
+class Export(AbstractContextManager["Export"]):
     """The block at `pointer`, of an exportable pool, as a `description` and `descriptors`.
 
     Until this is closed or collected, the memory is not moved, reused or put to sleep. An importer
@@ -39,11 +40,14 @@ class Export:
         """Comes once the importers have finished, or have died."""
         check(self._ending() or 0)
 
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def __reduce__(self) -> NoReturn:
         raise TypeError("an export can't be pickled: send its descriptors with socket.send_fds")
 
 
-class Import:
+class Import(AbstractContextManager["Import"]):
     """Another process's `Export`, mapped at `pointer` with `size` bytes, for work on `stream`.
 
     `torch.as_tensor(it)` and `cupy.asarray(it)` give its bytes, and keep it alive.
@@ -93,6 +97,9 @@ class Import:
         if self._ending.alive:
             check(library().cuvmm_end_import(self.pointer))
             self._ending.detach()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an import can't be copied or pickled")

@@ -30,8 +30,8 @@ _installed: ctypes.CDLL | None = None
 def install() -> None:
     """Replaces PyTorch's CUDA allocator. It must come before PyTorch starts CUDA.
 
-    The first call compiles a small C++ class, which takes a few seconds and is cached. A second
-    call does nothing. It doesn't start CUDA itself, so the process can still fork.
+    The first call compiles a small C++ class, which is then cached. A second call does nothing.
+    It doesn't start CUDA itself, so the process can still fork.
     """
     import torch
 
