@@ -6,8 +6,9 @@
 //! `cuMemAlloc`.
 //!
 //! ```no_run
-//! let stream = cudarc::driver::CudaContext::new(0)?.new_stream()?;
+//! // This comes first: with no driver it is an error, where cudarc would panic.
 //! let allocator = cuvmm::Allocator::new(0)?;
+//! let stream = cudarc::driver::CudaContext::new(0)?.new_stream()?;
 //! let zeros = allocator.on(&stream)?.alloc_zeros::<f32>(1 << 20)?;
 //! assert_eq!(stream.clone_dtoh(&zeros)?[0], 0.0);
 //! println!("{}", allocator.stats().breakdown);

@@ -19,6 +19,9 @@ use crate::pools::{GraphId, Pools};
 /// What it allocated from stays in place, and out of everyone else's reach, until the pool's last
 /// graph has been dropped and the launches have run. Blocks that are live then become ordinary ones,
 /// unless the pool ends asleep.
+///
+/// It is `Send` and not `Sync`. [`StreamAllocator::capture`](crate::StreamAllocator::capture) has an
+/// example.
 pub struct Graph {
     executable: Executable,
     pool: Pool,

@@ -13,6 +13,7 @@ use crate::streams::Fence;
 use crate::units::Address;
 
 /// A block on its way to other processes, which [import](Allocator::import) it.
+/// [`Allocator::export`] has an example.
 ///
 /// While this lives, the block's memory is not moved, reused or put to sleep, even once the block
 /// has been freed. So keep it until the importers have finished, or have died.

@@ -52,7 +52,7 @@ pub struct Stats {
     /// Out-of-memory errors that were returned.
     pub num_ooms: u64,
 
-    /// Bytes of freed blocks that wait for another stream's fence, or for a graph.
+    /// Bytes of freed blocks that wait for another stream's fence, a graph or an export.
     pub pending_bytes: Gauge,
     /// The part of `reserved_bytes` that graphs have allocated from, or that is in a pool that is
     /// kept in place.

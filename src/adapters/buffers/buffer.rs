@@ -12,7 +12,7 @@ use super::view::{View, ViewMut};
 use crate::allocator::Export;
 use crate::error::Result;
 
-/// Elements of `T` in device memory, freed on drop. [`StreamAllocator`] makes them.
+/// Elements of `T` in device memory, freed on drop. [`StreamAllocator`] makes them, and has an example.
 ///
 /// It goes wherever cudarc takes device memory: copies, memset, kernel arguments and cuBLAS. It
 /// keeps its allocator and its stream alive.

@@ -28,8 +28,9 @@ use crate::error::{Error, Result};
 /// use cudarc::driver::CudaContext;
 /// use cuvmm::Allocator;
 ///
+/// let allocator = Allocator::new(0)?;
 /// let stream = CudaContext::new(0)?.new_stream()?;
-/// let memory = Allocator::new(0)?.on(&stream)?;
+/// let memory = allocator.on(&stream)?;
 ///
 /// let ones = memory.clone_htod(&[1.0f32; 4])?;
 /// let mut wide = memory.alloc_zeros::<f32>(6)?;

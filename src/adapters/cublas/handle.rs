@@ -23,10 +23,11 @@ use crate::pools::Handle;
 /// use cudarc::driver::CudaContext;
 /// use cuvmm::{Allocator, Blas};
 ///
+/// let allocator = Allocator::new(0)?;
 /// let stream = CudaContext::new(0)?.new_stream()?;
-/// let memory = Allocator::new(0)?.on(&stream)?;
+/// let memory = allocator.on(&stream)?;
 /// let blas = Blas::new(CudaBlas::new(stream)?, &memory)?;
-/// assert!(memory.allocator().stats().workspace_bytes.current > 0);
+/// assert!(allocator.stats().workspace_bytes.current > 0);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Debug)]
