@@ -144,7 +144,8 @@ fn a_copy_on_another_stream_is_recorded_by_itself() {
         for user in [known.queue.clone(), context.default_stream(), context.per_thread_stream()] {
             assert!(drop_under_a_copy(&card, &memory, user));
         }
-        assert_eq!(drop_under_a_copy(&card, &memory, card.queue()), is_tracking);
+        let is_unhindered = drop_under_a_copy(&card, &memory, card.queue());
+        assert!(is_unhindered == is_tracking || !streams_overlap());
     }
     allocator.trim().unwrap();
     assert_eq!(allocator.stats().reserved_bytes.all.current, 0);

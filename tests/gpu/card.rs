@@ -169,6 +169,12 @@ pub fn is_busy(queue: &CudaStream) -> bool {
     unsafe { sys::cuStreamQuery(queue.cu_stream()) == sys::CUresult::CUDA_ERROR_NOT_READY }
 }
 
+/// compute-sanitizer makes a kernel wait for the earlier work of every stream, so under it a stalled
+/// stream holds up the others.
+pub fn streams_overlap() -> bool {
+    std::env::var_os("UNDER_SANITIZER").is_none()
+}
+
 pub fn current_context() -> Option<sys::CUcontext> {
     result::ctx::get_current().unwrap()
 }
