@@ -89,6 +89,7 @@ fn a_bad_flag_is_named() {
     for (flags, cause) in [
         ("--device 0", "no history for device 0, only for 1, 2"),
         ("--device -1", "--device"),
+        ("--passes 0", "--passes"),
         ("--passes 0", "a whole number from 1"),
         ("--limit 24", "as in 24GiB"),
         ("--limit 8furlongs", "`furlongs` is not a unit"),
