@@ -12,8 +12,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 LICENCES = ["LICENSE-APACHE", "LICENSE-MIT"]
 # Cargo also wants to find the targets that its manifest names.
 RUST_SOURCE = [
-    *["Cargo.toml", "Cargo.lock", "README.md", "src", "bindings/c", *LICENCES],
-    *["examples", "tests", "benches/peers"],
+    *["Cargo.toml", "Cargo.lock", ".cargo/config.toml", "README.md", *LICENCES],
+    *["src", "bindings/c", "examples", "tests", "benches/peers"],
     *[f"benches/{name}.rs" for name in ["growth", "inspection", "patterns"]],
 ]
 
