@@ -235,9 +235,11 @@ pub struct DriverError {
 
 impl DriverError {
     /// Whether the context is lost, and its work with it: the driver is shutting down, the memory
-    /// is faulty, or a kernel has failed.
+    /// is faulty, a kernel has failed, or the MPS server has ended this client.
+    ///
+    /// 911 is final only when it reports earlier work, and none of our calls can cause it itself.
     pub(crate) fn is_fatal(self) -> bool {
-        matches!(self.code, 4 | 214 | 700 | 702 | 710 | 714..=719)
+        matches!(self.code, 4 | 214 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
     }
 }
 

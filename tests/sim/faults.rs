@@ -75,16 +75,17 @@ fn one_failed_event_strands_nothing() {
 
 #[test]
 fn a_drop_that_cannot_wait_keeps_the_memory_unless_the_work_is_dead() {
-    const ILLEGAL_ADDRESS: u32 = 700;
-    let waiting = [Calls::SYNCHRONIZE, Calls::EVENT];
-    let cases = waiting.map(|calls| [(calls, UNKNOWN, GIB), (calls, ILLEGAL_ADDRESS, 0)]);
-    for (calls, code, left) in cases.into_iter().flatten() {
+    /// The codes that end the context.
+    const FINAL: [u32; 14] = [214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
+    let outcomes = FINAL.map(|code| (code, 0)).into_iter().chain([(UNKNOWN, GIB), (720, GIB)]);
+    let cases = outcomes.flat_map(|it| [Calls::SYNCHRONIZE, Calls::EVENT].map(|calls| (calls, it)));
+    for (calls, (code, left)) in cases {
         let sim = SimDriver::default();
         let allocator = Allocator::builder().simulated(&sim).build().unwrap();
         let block = allocator.allocate(GIB, &allocator.default_stream()).unwrap();
         sim.default_stream(0).unwrap().write(block.address(), GIB, 1);
         sim.inject(Fault::new(calls, code));
         drop(allocator);
-        assert_eq!(sim.ledger().physical.current, left);
+        assert_eq!(sim.ledger().physical.current, left, "{code}");
     }
 }
