@@ -273,6 +273,7 @@ impl Pools {
         self.count_allocation(block, request.bytes, request.stream);
         self.policy.note_live(self.live_bytes());
         self.streams.add_user(request.stream);
+        self.draws.allocations += 1;
         Grant { id: block.id, address: block.span.start }
     }
 }

@@ -27,8 +27,8 @@ pub(super) struct Appetite {
 #[derive(Default)]
 pub(super) struct Draws {
     last_stream: StreamId,
-    /// The count of allocations at the last takeover.
-    last_takeover: usize,
+    /// Since the last takeover.
+    pub allocations: usize,
 }
 
 impl Pools {
@@ -96,16 +96,15 @@ impl Pools {
     /// A stream that takes over from another first collects the caches, so that it starts from
     /// whole blocks and not from the scraps between them.
     fn take_over(&mut self, stream: StreamId) {
-        let Draws { last_stream, last_takeover } = self.draws;
-        let count = self.books.tally.allocation.risen();
+        let Draws { last_stream, allocations } = self.draws;
         // Collecting closes the streams that have no user, and this one is about to be served.
         if last_stream != stream
             && self.streams.users(stream) > 0
             && !self.is_growing
             && self.has_cache(last_stream)
-            && count.abs_diff(last_takeover) >= ALLOCATIONS_BETWEEN_TAKEOVERS
+            && allocations >= ALLOCATIONS_BETWEEN_TAKEOVERS
         {
-            self.draws.last_takeover = count;
+            self.draws.allocations = 0;
             // What the driver won't say now, the slow path asks again.
             let _ = self.collect_all(None);
         }

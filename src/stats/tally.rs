@@ -66,8 +66,7 @@ impl Meter {
         self.all.current()
     }
 
-    #[inline]
-    pub fn risen(&self) -> usize {
+    fn risen(&self) -> usize {
         self.by_class[0].risen.wrapping_add(self.by_class[1].risen)
     }
 

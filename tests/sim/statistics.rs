@@ -143,3 +143,26 @@ fn reading_calls_no_driver_with_ten_blocks_or_a_hundred_thousand() {
         blocks.into_iter().for_each(|block| rig.free(block).unwrap());
     }
 }
+
+#[test]
+fn looking_and_resetting_change_no_address() {
+    let addresses = |seed, looks: bool| {
+        let (rig, mut random) = (Rig::on(Backend::Vmm), fastrand::Rng::with_seed(seed));
+        let (lanes, mut live) = ([rig.lane(), rig.lane()], Vec::new());
+        let step = |step: usize| {
+            if looks && step.is_multiple_of(50) {
+                rig.reset_accumulated_stats();
+                rig.reset_peak_stats();
+                drop((rig.stats(), rig.snapshot(), rig.settings()));
+            }
+            if live.len() > 8 {
+                rig.free(live.swap_remove(random.usize(..live.len()))).unwrap();
+            }
+            let stream = &lanes[step / 20 % 2].stream;
+            live.push(rig.allocate(random.usize(MIB..200 * MIB), stream).unwrap());
+            live[live.len() - 1].address()
+        };
+        Vec::from_iter((0..1000).map(step))
+    };
+    (0..4).for_each(|seed| assert!(addresses(seed, true) == addresses(seed, false), "{seed}"));
+}
