@@ -60,6 +60,8 @@ pub(super) struct Policy {
 struct History {
     peak_live: usize,
     peak_held: usize,
+    /// `peak_held` once a growth has raised it. What a trim left is cache, and no sign of waste.
+    grown_to: usize,
     moved_bytes: usize,
     /// `peak_live` at the last growth, and for how many growths it had been the same.
     plateau: (usize, usize),
@@ -88,7 +90,9 @@ impl Policy {
     pub fn note_growth(&mut self, held: usize, moved_bytes: usize) {
         let History { peak_live, plateau: (level, growths), .. } = self.history;
         self.history.plateau = (peak_live, if level < peak_live { 0 } else { growths + 1 });
-        self.history.peak_held = self.history.peak_held.max(held);
+        if held > self.history.peak_held {
+            (self.history.peak_held, self.history.grown_to) = (held, held);
+        }
         self.history.moved_bytes = self.history.moved_bytes.saturating_add(moved_bytes);
     }
 
@@ -146,12 +150,12 @@ impl Policy {
     }
 
     fn halvings(&self, len: usize, live: usize) -> usize {
-        let History { peak_live, peak_held, plateau: (_, growths), .. } = self.history;
+        let History { peak_live, grown_to, plateau: (_, growths), .. } = self.history;
         let peak = peak_live.max(live - len);
         let is_rising = live > peak_live || growths < GROWTHS_TO_SETTLE;
         // Slack that was asked for is no sign of edges.
         let allowed = (peak / 100 + USUAL_WASTE).max(self.most_slack(peak).unwrap_or(MAX_BYTES));
-        let excess = if is_rising { peak_held.saturating_sub(peak + allowed) } else { 0 };
+        let excess = if is_rising { grown_to.saturating_sub(peak + allowed) } else { 0 };
         excess.div_ceil(WASTE_FOR_HALVING).min(MOST_HALVINGS)
     }
 }

@@ -97,9 +97,10 @@ impl Pools {
         if let Some(nap) = &mut self.private[pool.id().number()].nap {
             nap.absent.extend(chunks);
         }
+        let outcome = self.backing.flush();
         // The peak that the pool was part of is no licence for the others to grow.
         self.policy.start_afresh(self.in_use(), self.physical());
-        self.backing.flush()
+        outcome
     }
 
     /// Puts memory behind all that a sleeping pool needs, or behind none of it, and queues the

@@ -93,3 +93,31 @@ fn dropping_the_allocator_waits_for_work_on_live_blocks() {
         assert!(sim.ledger().is_empty());
     }
 }
+
+#[test]
+fn what_a_trim_or_a_sleep_leaves_does_not_make_the_next_growth_dearer() {
+    let growth_after = |prelude: &dyn Fn(&Rig, &Lane)| {
+        let rig = Rig::on(Backend::Vmm);
+        let lane = rig.lane();
+        prelude(&rig, &lane);
+        let before = rig.stats().chunks.created;
+        rig.cycle(8 * GIB, &lane);
+        rig.stats().chunks.created - before
+    };
+    let partial_trim = |rig: &Rig, lane: &Lane| {
+        rig.cycle(2 * GIB, lane);
+        rig.trim_to(GIB).unwrap();
+    };
+    let idle_trim = |rig: &Rig, lane: &Lane| {
+        rig.cycle(GIB, lane);
+        assert_eq!(rig.trim_to(usize::MAX).unwrap(), 0);
+    };
+    let sleeps = |rig: &Rig, lane: &Lane| {
+        let pool = rig.pool("a").build().unwrap();
+        let _block = rig.take_in(&pool, 4 * GIB, lane);
+        sleep(&pool, cuvmm::Contents::Discard).unwrap();
+    };
+    assert_eq!(growth_after(&|_, _| ()), 256);
+    assert_eq!([growth_after(&partial_trim), growth_after(&idle_trim)], [224; 2]);
+    assert_eq!(growth_after(&sleeps), 256);
+}
