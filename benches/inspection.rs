@@ -32,6 +32,11 @@ fn main() -> Result<()> {
             Ok(())
         };
         println!("| `stats()` with {count} blocks | {} |", nanoseconds(100_000, read)?);
+        let read_one = || {
+            black_box(allocator.stats().get(black_box("reserved_bytes.all.current")));
+            Ok(())
+        };
+        println!("| one by its name, as in `cuvmm_stat` | {} |", nanoseconds(100_000, read_one)?);
     }
     for text in ["history:0", "history:100000", "history:100000,backtraces:true"] {
         let allocator = build(text)?;

@@ -12,8 +12,16 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 static HOST: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 fn main() {
+    reading_one_statistic_builds_no_names();
     memory_streams_and_events_stay_flat_over_two_hundred_threads();
     memory_addresses_mappings_and_events_stay_bounded_over_ten_million_operations();
+}
+
+fn reading_one_statistic_builds_no_names() {
+    let allocator = Allocator::builder().simulated(&SimDriver::default()).build().unwrap();
+    let before = HOST.stats().allocations;
+    assert_eq!(allocator.stats().get("reserved_bytes.all.peak"), Some(0));
+    assert_eq!(HOST.stats().allocations, before);
 }
 
 fn memory_streams_and_events_stay_flat_over_two_hundred_threads() {

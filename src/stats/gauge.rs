@@ -41,9 +41,13 @@ impl Gauge {
     }
 
     pub(super) fn flat(self, name: &str) -> [(String, u64); 4] {
+        self.figures().map(|(figure, value)| (format!("{name}.{figure}"), value))
+    }
+
+    pub(super) fn figures(self) -> [(&'static str, u64); 4] {
         let Self { current, peak, allocated, freed } = self;
         [("current", current), ("peak", peak), ("allocated", allocated), ("freed", freed)]
-            .map(|(figure, value)| (format!("{name}.{figure}"), value as u64))
+            .map(|(figure, value)| (figure, value as u64))
     }
 }
 

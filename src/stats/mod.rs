@@ -102,19 +102,30 @@ impl Stats {
     /// the statistic: `allocated_bytes.small_pool.peak`, `num_ooms`.
     pub fn flat(&self) -> BTreeMap<String, u64> {
         let mut copy = *self;
-        let Parts { by_pool, whole, counts, driver_time } = copy.parts();
+        let Parts { by_pool, whole, .. } = copy.parts();
         let by_pool = by_pool.into_iter().flat_map(|(name, gauges)| {
             gauges.each_mut().map(|(pool, gauge)| (format!("{name}.{pool}"), gauge))
         });
         let gauges = by_pool.chain(whole.map(|(name, gauge)| (name.to_owned(), gauge)));
         let figures = gauges.flat_map(|(name, gauge)| gauge.flat(&name));
-        let derived = [
-            ("num_device_alloc", self.chunks.created),
-            ("num_device_free", self.chunks.released),
-            ("driver_time_ns", driver_time.as_nanos() as u64),
-        ];
-        let counts = counts.map(|(name, count)| (name, *count)).into_iter().chain(derived);
-        figures.chain(counts.map(|(name, count)| (name.to_owned(), count))).collect()
+        figures.chain(self.counts().map(|(name, count)| (name.to_owned(), count))).collect()
+    }
+
+    /// One entry of [`flat`](Self::flat), without building the others.
+    #[doc(hidden)]
+    pub fn get(mut self, name: &str) -> Option<u64> {
+        fn find<T>(all: impl IntoIterator<Item = (&'static str, T)>, name: &str) -> Option<T> {
+            all.into_iter().find_map(|(its, value)| (its == name).then_some(value))
+        }
+        let of_gauge = name.rsplit_once('.').and_then(|(gauge, figure)| {
+            let Parts { by_pool, whole, .. } = self.parts();
+            let gauge = match gauge.split_once('.') {
+                Some((gauges, pool)) => find(find(by_pool, gauges)?.each_mut(), pool),
+                None => find(whole, gauge),
+            };
+            find(gauge?.figures(), figure)
+        });
+        of_gauge.or_else(|| find(self.counts(), name))
     }
 
     pub(crate) fn reset_peaks(&mut self) {
@@ -126,6 +137,16 @@ impl Stats {
         let Parts { counts, driver_time, .. } = self.parts();
         counts.into_iter().for_each(|(_, count)| *count = 0);
         *driver_time = Duration::ZERO;
+    }
+
+    /// The statistics that are not gauges.
+    fn counts(mut self) -> impl Iterator<Item = (&'static str, u64)> {
+        let derived = [
+            ("num_device_alloc", self.chunks.created),
+            ("num_device_free", self.chunks.released),
+            ("driver_time_ns", self.driver_time.as_nanos() as u64),
+        ];
+        self.parts().counts.map(|(name, count)| (name, *count)).into_iter().chain(derived)
     }
 
     fn for_each_gauge(&mut self, action: impl Fn(&mut Gauge)) {

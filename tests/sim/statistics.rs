@@ -166,3 +166,14 @@ fn looking_and_resetting_change_no_address() {
     };
     (0..4).for_each(|seed| assert!(addresses(seed, true) == addresses(seed, false), "{seed}"));
 }
+
+#[test]
+fn one_statistic_can_be_read_by_each_flat_name_and_by_no_other() {
+    let rig = Rig::with(Allocator::builder().limit(2 * GIB));
+    exercise(&rig);
+    let stats = rig.stats();
+    stats.flat().into_iter().for_each(|(name, value)| assert_eq!(stats.get(&name), Some(value)));
+    for name in ["", ".", "active", "active.all", "active.peak", "kept_bytes.all.peak", "chunks"] {
+        assert_eq!(stats.get(name), None, "{name}");
+    }
+}

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_void};
 
+use allocator::Stats;
+
 use crate::arguments::{put, text};
 use crate::status::{Failure, Result, Status, c_string, status_of};
 use crate::{devices, pools};
@@ -11,8 +13,8 @@ use crate::{devices, pools};
 pub type StatVisitor =
     Option<unsafe extern "C" fn(context: *mut c_void, name: *const c_char, value: u64)>;
 
-fn flat(device: c_int) -> Result<BTreeMap<String, u64>> {
-    Ok(devices::find(device)?.map(|allocator| allocator.stats()).unwrap_or_default().flat())
+fn stats(device: c_int) -> Result<Stats> {
+    Ok(devices::find(device)?.map(|allocator| allocator.stats()).unwrap_or_default())
 }
 
 /// # Safety
@@ -40,7 +42,7 @@ pub unsafe extern "C" fn cuvmm_stat(device: c_int, name: *const c_char, value: *
         // SAFETY: the caller's promise.
         let name = unsafe { text(name, "statistic's name") }?;
         let unknown = || Failure::invalid(format!("there is no statistic {name:?}"));
-        let found = flat(device)?.remove(&*name).ok_or_else(unknown)?;
+        let found = stats(device)?.get(&name).ok_or_else(unknown)?;
         // SAFETY: the caller's promise.
         unsafe { put(value, found) };
         Ok(())
@@ -58,7 +60,7 @@ pub unsafe extern "C" fn cuvmm_visit_stats(
     context: *mut c_void,
 ) -> Status {
     // SAFETY: the caller's promise.
-    status_of(|| unsafe { visit(flat(device)?, visitor, context) })
+    status_of(|| unsafe { visit(stats(device)?.flat(), visitor, context) })
 }
 
 /// Like cuvmm_visit_stats, for a pool's own, such as "reserved_bytes.peak".
