@@ -13,6 +13,7 @@ pub(crate) struct IntervalId(pub u32);
 /// Stands for no neighbour. It keeps a link at four bytes, and is past the end of the nodes.
 const END: IntervalId = IntervalId(u32::MAX);
 
+#[derive(Clone, Copy)]
 struct Node<V> {
     span: Span,
     below: IntervalId,
@@ -20,17 +21,20 @@ struct Node<V> {
     value: V,
 }
 
+#[derive(Clone)]
 pub(crate) struct IntervalMap<V> {
     nodes: Vec<Node<V>>,
     /// The first of the nodes to use again. Their spans are empty, and `above` links them.
     spare: IntervalId,
 }
 
-impl<V: Copy> IntervalMap<V> {
-    pub fn new() -> Self {
+impl<V> Default for IntervalMap<V> {
+    fn default() -> Self {
         Self { nodes: Vec::new(), spare: END }
     }
+}
 
+impl<V: Copy> IntervalMap<V> {
     /// Adds a chain of one interval.
     pub fn insert(&mut self, span: Span, value: V) -> IntervalId {
         self.store(Node { span, below: END, above: END, value })
@@ -160,7 +164,7 @@ mod tests {
 
     #[test]
     fn chains_that_touch_are_not_neighbours() {
-        let mut map = IntervalMap::new();
+        let mut map = IntervalMap::default();
         let low = map.insert(Span::at(Address(0), 8), ());
         let high = map.insert(Span::at(Address(8), 8), ());
         assert_eq!((map.above(low), map.below(high)), (None, None));
@@ -172,7 +176,7 @@ mod tests {
         /// Each step splits at an address, or merges if there is a boundary already.
         #[test]
         fn boundaries_match_a_plain_set(steps in prop::collection::vec(1..32u64, 0..200)) {
-            let mut map = IntervalMap::new();
+            let mut map = IntervalMap::default();
             let first = map.insert(Span::at(Address(0), 32), ());
             let mut starts = std::collections::BTreeSet::from([0]);
             for at in steps {

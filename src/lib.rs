@@ -28,6 +28,9 @@ compile_error!("cuvmm needs a 64-bit target");
 
 // The layers, lowest first. Each imports only from those before it.
 
+#[cfg(feature = "sim")]
+#[macro_use]
+mod audit;
 mod sync;
 mod units;
 
@@ -37,20 +40,25 @@ mod error;
 mod observer;
 mod stats;
 
+mod interval_map;
+mod size_index;
+
+mod types;
+
 mod description;
 mod settings;
 mod snapshot;
 
-mod interval_map;
-mod size_index;
-
 mod driver;
-
-mod backing;
 
 mod streams;
 
-mod pools;
+mod tables;
+
+mod backing;
+mod placement;
+
+mod heap;
 
 mod allocator;
 
@@ -74,10 +82,10 @@ pub use block::Block;
 pub use driver::sim;
 pub use error::{DriverError, Error, LimitedPool, OutOfMemory, Result};
 pub use observer::{MappedRange, Observer, ObserverResult};
-pub use pools::Rdma;
 pub use settings::Slack;
 pub use snapshot::{Action, BlockState, Frame, HistoryEntry, Segment, SegmentBlock, Snapshot};
 pub use stats::{Breakdown, ChunkCounts, Gauge, PoolStats, SplitGauge, Stats};
+pub use types::Rdma;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -13,10 +13,10 @@ pub type ObserverResult = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 /// A chunk that moves is mapped at its new addresses first. Its old ones go at a growth or a trim
 /// after the work that uses them has run. Chunks need not go in the groups that they came in.
 ///
-/// The calls come one at a time, with the device's context current and the allocator locked. So
-/// they must not use any allocator, which could deadlock. With its own that counts as a failure: a
-/// call is unwound as by a panic, and a stream, buffer, graph or registration that it drops is
-/// leaked.
+/// The calls come one at a time, with the device's context current, and the allocator can't grow or
+/// shrink until they return. So they must not use any allocator, which could deadlock. With its own,
+/// a call that would wait for the observer is unwound as by a panic, and a pool, graph, import or
+/// registration that it drops is leaked. Both count as a failure.
 ///
 /// An error or a panic is kept for [`Registration::check`](crate::Registration::check), and changes
 /// nothing else: the range still comes or goes, and the observer goes on hearing.

@@ -13,7 +13,7 @@ use self::interval_map::{IntervalId, IntervalMap};
 use self::units::{Address, Span};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (mut map, mut end) = (IntervalMap::new(), Address(0));
+    let (mut map, mut end) = (IntervalMap::default(), Address(0));
     let mut chains: Vec<Vec<(IntervalId, Span, u8)>> = Vec::new();
     for &[action, which, place, value] in bytes.as_chunks().0.iter().take(500) {
         if action % 5 == 0 || chains.is_empty() {

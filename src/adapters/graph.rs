@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use cudarc::driver::sys::{CUgraph, CUgraphExec};
@@ -12,7 +13,8 @@ use crate::driver::{
     CaptureId, Device, Event, Executable, Outcome, RawGraph, RawStream, with_second_try,
 };
 use crate::error::{DriverError, Error, Result, code};
-use crate::pools::{GraphId, Pools};
+use crate::heap::{Heap, graphs};
+use crate::types::GraphId;
 
 /// A CUDA graph, with the [`Pool`] that its capture allocated from.
 ///
@@ -25,24 +27,25 @@ use crate::pools::{GraphId, Pools};
 pub struct Graph {
     executable: Executable,
     pool: Pool,
-    lease: Lease,
+    memory: GraphMemory,
     /// The driver lets only one thread at a time use a graph.
     _not_sync: PhantomData<Cell<()>>,
 }
 
 /// Gives back what a graph keeps, when it is dropped.
-pub(super) struct Lease {
+pub(super) struct GraphMemory {
     pub stream: Stream,
     /// `None` keeps it for good.
     pub graph: Option<GraphId>,
 }
 
-impl Drop for Lease {
+impl Drop for GraphMemory {
     fn drop(&mut self) {
         if let Some(graph) = self.graph
-            && let Some(mut pools) = self.stream.allocator.lock_to_release()
+            && let Some(mut executor) = self.stream.allocator.executor_for_drop()
         {
-            pools.drop_graph(graph, self.stream.id);
+            graphs::drop_graph(&mut executor, graph, self.stream.id);
+            let _ = executor.flush();
         }
     }
 }
@@ -75,14 +78,14 @@ impl Pool {
         stream: &Stream,
         work: impl FnOnce() -> Result<T, E>,
     ) -> Result<(Graph, T), E> {
-        let (mut lease, id) = begin(stream, self)?;
-        let mut open = OpenCapture { lease: &mut lease, id: Some(id) };
+        let (mut memory, id) = begin(stream, self)?;
+        let mut open = OpenCapture { memory: &mut memory, id: Some(id) };
         let value = work()?;
         let graph = open.end()?;
         drop(open);
         let executable =
             Executable::new(self.allocator().open_device(), graph).map_err(Error::from)?;
-        Ok((Graph { executable, pool: self.clone(), lease, _not_sync: PhantomData }, value))
+        Ok((Graph { executable, pool: self.clone(), memory, _not_sync: PhantomData }, value))
     }
 }
 
@@ -96,7 +99,7 @@ impl Graph {
         &self,
         work: impl FnOnce() -> Result<T, E>,
     ) -> Result<(Self, T), E> {
-        self.pool.capture(&self.lease.stream, work)
+        self.pool.capture(&self.memory.stream, work)
     }
 
     /// The pool that it was captured into, to read its statistics or put it to sleep.
@@ -123,13 +126,13 @@ impl Graph {
     ///   read before it has been written again.
     #[allow(unsafe_code)]
     pub unsafe fn launch(&self) -> Result<()> {
-        let stream = &self.lease.stream;
+        let stream = &self.memory.stream;
         stream.id_here(&stream.allocator)?;
         if stream.allocator.open_device().is_capturing(stream.key.raw)? {
             return Err(Error::Capture("a graph can't be launched on a stream that is in one"));
         }
         let is_awake =
-            |pools: &Pools| self.lease.graph.map_or(Ok(()), |it| pools.require_graph_awake(it));
+            |heap: &Heap| self.memory.graph.map_or(Ok(()), |it| graphs::require_awake(heap, it));
         stream.allocator.check_sleepers(is_awake)?;
         Ok(self.executable.launch(stream.key.raw)?)
     }
@@ -148,28 +151,38 @@ impl Graph {
 
 impl fmt::Debug for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Graph").field("stream", &self.lease.stream).finish_non_exhaustive()
+        f.debug_struct("Graph").field("stream", &self.memory.stream).finish_non_exhaustive()
     }
 }
 
-fn begin(stream: &Stream, pool: &Pool) -> Result<(Lease, CaptureId)> {
+fn begin(stream: &Stream, pool: &Pool) -> Result<(GraphMemory, CaptureId)> {
     let (allocator, raw) = (pool.allocator(), stream.key.raw);
     let (device, origin) = (allocator.open_device(), stream.id_here(allocator)?);
     stream.require_capturable()?;
     Event::record(device, raw)?.ok_or(Error::Capture("the stream is already in one"))?.wait()?;
 
     let _no_wait = allocator.between_device_waits();
-    let (graph, id) = allocator.lock().open_capture(origin, pool.number(), || {
-        // Buffers count on its having no real work, and another thread may have just queued some.
-        let late = Event::record(device, raw)?;
-        device.begin_capture(raw)?;
-        let broken = DriverError { call: "cuStreamBeginCapture", code: code::CAPTURE_INVALIDATED };
-        let id = with_second_try(|| device.capture_id(raw)).and_then(|id| id.ok_or(broken));
-        let id = id.and_then(|id| late.map_or(Ok(()), |late| late.wait()).map(|()| id));
-        id.inspect_err(|_| end(device, raw).into_iter().for_each(|it| device.destroy_graph(it)))
-    })?;
+    let mut executor = allocator.executor()?;
+    let graph = graphs::open_capture(&mut executor, origin, pool.id())?;
+    let begun = executor.unlocked(|_| begin_in_driver(device, raw));
+    match begun {
+        Ok(id) => graphs::identify_capture(&mut executor, graph, id),
+        Err(_) => graphs::cancel_capture(&mut executor, graph),
+    }
+    drop(executor);
+    let id = begun?;
     allocator.open_captures().fetch_add(1, Ordering::AcqRel);
-    Ok((Lease { stream: stream.clone(), graph: Some(graph) }, id))
+    Ok((GraphMemory { stream: stream.clone(), graph: Some(graph) }, id))
+}
+
+fn begin_in_driver(device: &Arc<Device>, raw: RawStream) -> Outcome<CaptureId> {
+    // Buffers count on its having no real work, and another thread may have just queued some.
+    let late = Event::record(device, raw)?;
+    device.begin_capture(raw)?;
+    let broken = DriverError { call: "cuStreamBeginCapture", code: code::CAPTURE_INVALIDATED };
+    let id = with_second_try(|| device.capture_id(raw)).and_then(|id| id.ok_or(broken));
+    let id = id.and_then(|id| late.map_or(Ok(()), |late| late.wait()).map(|()| id));
+    id.inspect_err(|_| end(device, raw).into_iter().for_each(|it| device.destroy_graph(it)))
 }
 
 /// A failed capture ends with an error too, so only one that is still open gets a second try.
@@ -189,24 +202,28 @@ fn may_be_capturing(device: &Device, raw: RawStream) -> bool {
 
 /// Ends the capture when it is dropped, if nobody has.
 struct OpenCapture<'a> {
-    lease: &'a mut Lease,
+    memory: &'a mut GraphMemory,
     id: Option<CaptureId>,
 }
 
 impl OpenCapture<'_> {
     fn end(&mut self) -> Result<RawGraph> {
         let taken_over = || Error::Capture("it was ended from inside, so its memory is kept");
-        let (id, graph) = self.id.take().zip(self.lease.graph).ok_or_else(taken_over)?;
-        let Stream { allocator, key, .. } = &self.lease.stream;
+        let (id, graph) = self.id.take().zip(self.memory.graph).ok_or_else(taken_over)?;
+        let Stream { allocator, key, .. } = &self.memory.stream;
         let (device, raw) = (allocator.open_device(), key.raw);
-        let ended = allocator.lock().close_capture(graph, || {
+        let mut executor = allocator.heap().executor();
+        graphs::hold_reachable_blocks(&mut executor);
+        let ended = executor.unlocked(|_| {
             let is_another = matches!(device.capture_id(raw), Ok(Some(other)) if other != id);
             (may_be_capturing(device, raw) && !is_another).then(|| end(device, raw))
         });
+        graphs::close_capture(&mut executor, graph);
+        drop(executor);
         allocator.open_captures().fetch_sub(1, Ordering::AcqRel);
         // Whoever else ends the capture has a graph over this memory, for who knows how long.
         if ended.is_none_or(|ended| ended.is_err_and(|error| is_left_open(device, raw, error))) {
-            self.lease.graph = None;
+            self.memory.graph = None;
         }
         Ok(ended.ok_or_else(taken_over)??)
     }
@@ -215,7 +232,7 @@ impl OpenCapture<'_> {
 impl Drop for OpenCapture<'_> {
     fn drop(&mut self) {
         if let Ok(graph) = self.end() {
-            self.lease.stream.allocator.open_device().destroy_graph(graph);
+            self.memory.stream.allocator.open_device().destroy_graph(graph);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Allocator, Shared};
 use crate::backend::Backend;
-use crate::backing::Backing;
+use crate::backing;
 #[cfg(feature = "sim")]
 use crate::driver::sim::SimDriver;
 use crate::driver::{Device, Driver, cuda};
@@ -134,7 +134,7 @@ impl Builder {
         let settings = self.settings()?;
         let device = Device::open(self.driver()?, self.device)?;
         settings.check_for(device.total_bytes)?;
-        let shared = Shared::new(Backing::open(device, &settings)?, settings);
+        let shared = Shared::new(device.clone(), backing::select(&device, &settings)?, settings);
         #[cfg(feature = "sim")]
         let shared = Shared { sim: self.sim, ..shared };
         let allocator = Allocator(Arc::new(shared));

@@ -5,13 +5,15 @@ use std::sync::atomic::Ordering;
 use super::Allocator;
 use crate::backend::{Backend, FallbackReason};
 use crate::error::{Error, Result, warn};
+use crate::heap::inspect;
 use crate::settings::{self, Change};
 
 impl Allocator {
     /// Every setting in force, as a text that [`Builder::config`](super::Builder::config) takes.
     /// It names the backend that was chosen, and so insists on it.
     pub fn settings(&self) -> String {
-        self.lock().settings_in_force()
+        let settings = inspect::settings_in_force(&self.lock());
+        settings.to_string()
     }
 
     /// A sentence for each setting that was given and has no effect. Each has also been written to
@@ -26,18 +28,19 @@ impl Allocator {
     /// the allocator trims what it can, and grows no more until it is within it.
     pub fn configure(&self, text: &str) -> Result<()> {
         let (changes, device_bytes) = (settings::parse(text)?, self.0.device.total_bytes);
-        let mut pools = self.enter()?;
-        let mut settings = pools.settings().clone();
+        // A growth that is under way was planned under the old limit.
+        let mut executor = self.executor()?;
+        let mut settings = executor.settings().clone();
         let ignored = settings.ignored(self.backend());
         for change in changes {
             self.refuse_another_backend(&change)?;
             settings.apply(change)?;
         }
         settings.check_for(device_bytes)?;
-        let limit = settings.limit(device_bytes).filter(|&limit| limit < pools.physical());
+        let limit = settings.limit(device_bytes).filter(|&limit| limit < executor.held());
         self.0.has_history.store(settings.history > 0, Ordering::Relaxed);
-        pools.set_settings(settings);
-        drop(pools);
+        executor.set_settings(settings);
+        drop(executor);
         self.warn_of_ignored(&ignored);
         limit.map_or(Ok(()), |limit| self.trim_to(limit).map(drop))
     }

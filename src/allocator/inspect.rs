@@ -6,31 +6,34 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use super::{Allocator, Pool, Shared};
-use crate::backing::Mailbox;
 use crate::error::{Error, Result};
+use crate::heap::inspect::{self, HeapCopy};
+use crate::heap::slow_path::observers;
 use crate::observer::Observer;
 use crate::snapshot::{Snapshot, with_label};
 use crate::stats::Stats;
+use crate::sync::SharedSlot;
 
 impl Allocator {
     /// The counters. Reading them costs the same at any size, and calls no driver.
     pub fn stats(&self) -> Stats {
-        self.lock_amid_growth().stats()
+        inspect::stats(&self.lock())
     }
 
     /// Sets the peak of every statistic to its current value.
     pub fn reset_peak_stats(&self) {
-        self.lock().reset_peaks();
+        self.lock().recorder().reset_peaks();
     }
 
     /// Sets every total to 0: each gauge's `allocated` and `freed`, the counts and the time.
     pub fn reset_accumulated_stats(&self) {
-        self.lock().reset_totals();
+        self.lock().recorder().reset_totals();
     }
 
     /// Every segment and block, and the [history](super::Builder::history). It calls no driver.
     pub fn snapshot(&self) -> Snapshot {
-        self.lock().snapshot()
+        let copy = HeapCopy::of(&self.lock());
+        copy.into_snapshot()
     }
 
     /// Runs `work`, and gives the label to what it allocates and frees on this thread. Labels nest,
@@ -60,8 +63,8 @@ impl Allocator {
         observer: Box<dyn Observer>,
         pool: Option<Pool>,
     ) -> Registration {
-        let number = pool.as_ref().map(|pool| pool.number().0);
-        let failure = self.lock().backing_mut().add_observer(observer, number);
+        let failure =
+            observers::add(&mut self.heap().executor(), observer, pool.as_ref().map(Pool::id));
         Registration { allocator: Arc::downgrade(&self.0), failure, _pool: pool }
     }
 }
@@ -74,14 +77,14 @@ impl Allocator {
 #[must_use = "the observer leaves when this is dropped"]
 pub struct Registration {
     allocator: Weak<Shared>,
-    failure: Mailbox<String>,
+    failure: SharedSlot<String>,
     _pool: Option<Pool>,
 }
 
 impl Registration {
     /// The observer's first error or panic since the last call, as an [`Error::Observer`].
     pub fn check(&self) -> Result<()> {
-        self.failure.open().take().map_or(Ok(()), |why| Err(Error::Observer(why)))
+        self.failure.lock().take().map_or(Ok(()), |why| Err(Error::Observer(why)))
     }
 }
 
@@ -90,8 +93,8 @@ impl Drop for Registration {
         if let Some(allocator) = self.allocator.upgrade().map(Allocator) {
             // It may own streams or buffers, so it is dropped after the lock.
             let _observer = allocator
-                .lock_to_release()
-                .map(|mut pools| pools.backing_mut().remove_observer(&self.failure));
+                .executor_for_drop()
+                .map(|mut it| observers::remove(&mut it, &self.failure));
         }
     }
 }

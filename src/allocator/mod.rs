@@ -3,10 +3,9 @@
 mod builder;
 mod configure;
 mod inspect;
-mod lock;
+mod out_of_memory;
 mod pool;
 mod sharing;
-mod shortage;
 mod sleep;
 mod stream;
 
@@ -16,22 +15,25 @@ use std::sync::{Arc, OnceLock};
 
 pub use self::builder::Builder;
 pub use self::inspect::Registration;
+use self::out_of_memory::Callback;
+pub use self::out_of_memory::Remedy;
 pub use self::pool::{Pool, PoolBuilder};
 pub use self::sharing::{Export, Import};
-use self::shortage::Callback;
-pub use self::shortage::Remedy;
 pub(crate) use self::stream::sealed::Register;
 pub use self::stream::{Stream, StreamSource};
 use crate::backend::{Backend, FallbackReason};
-use crate::backing::{Backing, Caller, Kind, Mailbox};
+use crate::backing::Kind;
 use crate::block::Block;
 use crate::driver::Device;
-use crate::driver::cuda::is_forked;
+use crate::driver::cuda::{is_forked, require_parent};
 use crate::error::{Error, Result};
+use crate::heap::fast_path::{self, Purpose};
+use crate::heap::slow_path::{sharing as shared_memory, trim};
+use crate::heap::{Executor, Heap, SharedHeap, free};
 use crate::interval_map::IntervalId;
-use crate::pools::{Grant, PoolNumber, Pools, Request};
 use crate::settings::Settings;
-use crate::sync::{Lock, Mutex};
+use crate::sync::{Guard, Mutex, SharedSlot};
+use crate::types::{Allocation, BlockId, PoolId, Request};
 use crate::units::{Address, BLOCK_ALIGN};
 
 /// Allocates one device's memory, in the order of the streams that use it.
@@ -67,40 +69,34 @@ struct Shared {
     kind: Kind,
     #[cfg(feature = "sim")]
     sim: Option<crate::driver::sim::SimDriver>,
-    pools: Lock<Pools>,
-    /// Held through the slow path, and taken before `pools`.
-    turn: Lock<()>,
+    heap: SharedHeap,
     /// Lets a buffer skip the lock when nothing is being captured.
     open_captures: AtomicUsize,
-    /// Lets it skip the lock if no pool has ever slept.
+    /// Lets it skip the lock while no pool is asleep. It is set under the heap's lock.
     may_have_sleepers: AtomicBool,
     device_wait: Mutex<()>,
     workspace_bytes: OnceLock<usize>,
     /// Lets a label skip the lock.
     has_history: AtomicBool,
-    callback: Mailbox<Callback>,
-    /// The thread that is inside an observer, and so has the lock.
-    observing: Mailbox<Caller>,
+    callback: SharedSlot<Callback>,
 }
 
 impl Shared {
-    fn new(backing: Backing, settings: Settings) -> Self {
+    fn new(device: Arc<Device>, kind: Kind, settings: Settings) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            device: backing.device.clone(),
-            kind: backing.kind,
+            device: device.clone(),
+            kind,
             #[cfg(feature = "sim")]
             sim: None,
             open_captures: AtomicUsize::new(0),
             may_have_sleepers: AtomicBool::new(false),
-            turn: Lock::new(()),
             device_wait: Mutex::new(()),
             workspace_bytes: OnceLock::new(),
             has_history: AtomicBool::new(settings.history > 0),
-            callback: Mailbox::default(),
-            observing: backing.observers.caller.clone(),
-            pools: Lock::new(Pools::new(backing, settings)),
+            callback: SharedSlot::default(),
+            heap: SharedHeap::new(device, kind, settings),
         }
     }
 }
@@ -126,12 +122,12 @@ impl Allocator {
     /// empty block. If `stream` is being captured, that must be by [`capture`](Self::capture).
     #[inline]
     pub fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Block> {
-        self.allocate_checked(bytes, BLOCK_ALIGN, stream, None)
+        self.allocate_checked(bytes, BLOCK_ALIGN, stream, PoolId::GENERAL)
     }
 
     /// Like [`allocate`](Self::allocate), at a multiple of `align`, which is a power of two.
     pub fn allocate_aligned(&self, bytes: usize, align: usize, stream: &Stream) -> Result<Block> {
-        self.allocate_checked(bytes, self.check_alignment(align)?, stream, None)
+        self.allocate_checked(bytes, self.check_alignment(align)?, stream, PoolId::GENERAL)
     }
 
     /// Says that `stream` uses a block of another stream, now or at any time until it is freed.
@@ -144,7 +140,7 @@ impl Allocator {
         }
         let stream = stream.id_in(self)?;
         if !block.is_empty() {
-            self.lock_amid_growth().record_stream(block.id(), stream);
+            free::record_stream(&mut self.lock(), block.id(), stream);
         }
         Ok(())
     }
@@ -158,7 +154,7 @@ impl Allocator {
             return Err(Error::ForeignBlock(block));
         }
         if !block.is_empty() && !is_forked() {
-            self.lock_amid_growth().free(block.id());
+            fast_path::free(&mut self.lock(), block.id());
         }
         Ok(())
     }
@@ -176,19 +172,8 @@ impl Allocator {
     /// freed blocks. A chunk with a live block in it stays, and so does what a graph or a capture
     /// has, or a pool that is kept in place, so `target` may not be reached.
     pub fn trim_to(&self, target: usize) -> Result<usize> {
-        let mut pools = self.enter()?;
-        let mut released = pools.trim(target)?;
-        let is_above = |pools: &Pools| pools.physical() > target || pools.has_closing_imports();
-        // Only the work that is queued now is waited for, however much other threads add.
-        let mut fences =
-            if is_above(&pools) { pools.all_fences(None)? } else { Vec::new() }.into_iter();
-        while let Some(fence) = fences.next().filter(|_| is_above(&pools)) {
-            drop(pools);
-            fence.wait()?;
-            pools = self.lock();
-            released += pools.trim(target)?;
-        }
-        Ok(released)
+        require_parent()?;
+        Ok(trim::trim(self.heap(), target)?)
     }
 
     /// Lets the kernels and copies of another device use all the memory, present and future.
@@ -196,7 +181,7 @@ impl Allocator {
     /// `cuCtxEnablePeerAccess` alone doesn't reach mapped chunks. Work on the peer that uses a block
     /// must have run, or have been waited for by the block's stream, before the block is freed.
     pub fn allow_peer(&self, peer: usize) -> Result<()> {
-        self.enter()?.backing_mut().allow_peer(peer)
+        shared_memory::allow_peer(&mut self.executor()?, peer)
     }
 
     /// The device's ordinal.
@@ -217,13 +202,37 @@ impl Allocator {
         }
     }
 
-    /// Recounts the allocator's books, and describes the first thing that is wrong (feature `sim`).
+    /// Recounts the allocator's tables, and describes the first thing that is wrong (feature `sim`).
     ///
     /// This is slow, and meant for tests. An error is a bug in cuvmm.
     #[cfg(feature = "sim")]
     #[doc(hidden)]
     pub fn audit(&self) -> Result<(), String> {
-        self.lock().audit()
+        crate::heap::audit::audit(&self.heap().executor())
+    }
+
+    pub(crate) fn heap(&self) -> &SharedHeap {
+        &self.0.heap
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Guard<'_, Heap> {
+        self.0.heap.lock()
+    }
+
+    /// For a destructor. In the child of a fork, it gives nothing back.
+    #[inline(always)]
+    pub(crate) fn lock_for_drop(&self) -> Option<Guard<'_, Heap>> {
+        (!is_forked()).then(|| self.lock())
+    }
+
+    pub(crate) fn executor(&self) -> Result<Executor<'_>> {
+        require_parent().map(|()| self.0.heap.executor())
+    }
+
+    /// With `None`, what the destructor would give back is leaked.
+    pub(crate) fn executor_for_drop(&self) -> Option<Executor<'_>> {
+        if is_forked() { None } else { self.0.heap.executor_for_drop() }
     }
 
     #[inline]
@@ -265,7 +274,9 @@ impl Allocator {
         let stream = stream.id_here(self)?;
         if bytes > self.0.device.total_bytes {
             // It can never fit, but is counted and reported like any other that doesn't.
-            return self.persist(|pools| Err(pools.out_of_memory(bytes, stream)));
+            let refuse =
+                |it: &mut Executor<'_>| Err(it.out_of_memory(bytes, Some(stream), PoolId::GENERAL));
+            return self.retry_with_callback(|_| Ok(None), refuse);
         }
         Ok((bytes > 0).then(|| Request::new(bytes, align, stream)))
     }
@@ -282,26 +293,28 @@ impl Allocator {
         bytes: usize,
         align: usize,
         stream: &Stream,
-        pool: Option<PoolNumber>,
+        pool: PoolId,
     ) -> Result<Block> {
         let Some(request) = self.request(bytes, align, stream)? else {
-            return Ok(self.block(Grant { id: IntervalId(0), address: Address(0) }, 0));
+            return Ok(self.block(Allocation { id: IntervalId(0), address: Address(0) }, 0));
         };
-        let grant = if self.0.device.is_capturing(stream.key.raw)? {
+        let purpose = if self.0.device.is_capturing(stream.key.raw)? {
             let capture = self.0.device.capture_id(stream.key.raw)?;
-            let capture = capture.ok_or(Error::Capture("an earlier call has broken it"))?;
-            self.persist(|pools| pools.allocate_captured(request, capture, pool))?
+            Purpose::Captured(capture.ok_or(Error::Capture("an earlier call has broken it"))?, pool)
         } else {
-            let mut pools = self.lock_amid_growth();
-            let cached = pools.direct(request, pool).map(|it| pools.allocate_cached(it));
-            drop(pools);
-            cached?.map_or_else(|| self.allocate_slowly(request, pool), Ok)?
+            Purpose::Block(pool)
         };
-        Ok(self.block(grant, bytes))
+        Ok(self.block(self.serve(request, purpose)?, bytes))
+    }
+
+    #[inline(always)]
+    pub(crate) fn serve(&self, request: Request, purpose: Purpose) -> Result<Allocation> {
+        let cached = fast_path::allocate(&mut self.lock(), request, purpose)?;
+        cached.map_or_else(|| self.serve_slowly(request, purpose), Ok)
     }
 
     #[inline]
-    pub(crate) fn block(&self, Grant { id, address }: Grant, len: usize) -> Block {
+    pub(crate) fn block(&self, Allocation { id, address }: Allocation, len: usize) -> Block {
         Block { address, len, slot: id.0, allocator: self.0.id }
     }
 }
@@ -317,7 +330,7 @@ impl Drop for Allocator {
 
 impl Block {
     #[inline]
-    pub(crate) fn id(&self) -> IntervalId {
+    pub(crate) fn id(&self) -> BlockId {
         IntervalId(self.slot)
     }
 }

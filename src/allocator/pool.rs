@@ -6,11 +6,13 @@ use std::sync::Arc;
 use super::{Allocator, Registration, Stream};
 use crate::backing::HostStore;
 use crate::block::Block;
+use crate::driver::cuda::require_parent;
 use crate::error::{Error, Result};
+use crate::heap::slow_path::{pools, trim};
 use crate::observer::Observer;
-use crate::pools::{PoolNumber, PoolTerms, Rdma};
 use crate::stats::PoolStats;
 use crate::sync::Mutex;
+use crate::types::{PoolId, PoolOptions, Rdma};
 use crate::units::BLOCK_ALIGN;
 
 const LONGEST_NAME: usize = 256;
@@ -42,62 +44,64 @@ pub(super) struct Owner {
     /// because unpinning is slow and waits for the device.
     pub store: Mutex<Option<HostStore>>,
     pub allocator: Allocator,
-    pub number: PoolNumber,
+    pub id: PoolId,
     pub name: String,
 }
 
-/// The terms of a [`Pool`] to be.
+/// The options of a [`Pool`] to be.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PoolBuilder {
     allocator: Allocator,
-    terms: PoolTerms,
+    options: PoolOptions,
 }
 
 impl Allocator {
     /// Starts a pool. The name, of 1 to 256 bytes, is for errors and snapshots.
     pub fn pool(&self, name: &str) -> PoolBuilder {
-        let terms = PoolTerms { name: name.into(), ..PoolTerms::default() };
-        PoolBuilder { allocator: self.clone(), terms }
+        let options = PoolOptions { name: name.into(), ..PoolOptions::default() };
+        PoolBuilder { allocator: self.clone(), options }
     }
 }
 
 impl PoolBuilder {
     /// Lets its blocks be [exported](Allocator::export), and registered with NCCL.
     pub fn exportable(mut self, is_exportable: bool) -> Self {
-        self.terms.is_exportable = is_exportable;
+        self.options.is_exportable = is_exportable;
         self
     }
 
     /// Lets a network card reach its memory through GPUDirect RDMA.
     pub fn rdma(mut self, need: Rdma) -> Self {
-        self.terms.rdma = Some(need);
+        self.options.rdma = Some(need);
         self
     }
 
     /// Keeps its chunks where they are, free ones too, even when others run short. Only its own
     /// [`trim`](Pool::trim) and [`sleep`](Pool::sleep) then unmap any.
     pub fn keep_in_place(mut self, is_kept: bool) -> Self {
-        self.terms.is_kept = is_kept;
+        self.options.is_kept = is_kept;
         self
     }
 
     /// The most physical memory that it may hold, in bytes. The allocator's limit holds too.
     pub fn limit(mut self, bytes: usize) -> Self {
-        self.terms.limit = Some(bytes);
+        self.options.limit = Some(bytes);
         self
     }
 
     /// Makes the pool, which holds no memory yet.
     pub fn build(self) -> Result<Pool> {
-        let (Self { allocator, terms }, store) = (self, Mutex::default());
-        if !(1..=LONGEST_NAME).contains(&terms.name.len()) {
+        let (Self { allocator, options }, store) = (self, Mutex::default());
+        if !(1..=LONGEST_NAME).contains(&options.name.len()) {
             let problem = format!("needs a name of 1 to {LONGEST_NAME} bytes");
-            return Err(Error::pool(&String::from_iter(terms.name.chars().take(20)), problem));
+            return Err(Error::pool(&String::from_iter(options.name.chars().take(20)), problem));
         }
-        let name = terms.name.clone();
-        let number = allocator.enter()?.open_pool(terms)?;
-        Ok(Pool(Arc::new(Owner { store, allocator, number, name })))
+        let name = options.name.clone();
+        require_parent()?;
+        let flags = pools::flags_for(&options, allocator.0.kind, allocator.open_device())?;
+        let id = pools::open(&mut allocator.lock(), options, flags);
+        Ok(Pool(Arc::new(Owner { store, allocator, id, name })))
     }
 }
 
@@ -111,25 +115,19 @@ impl Pool {
     /// [`Allocator::allocate_aligned`], from this pool.
     pub fn allocate_aligned(&self, bytes: usize, align: usize, stream: &Stream) -> Result<Block> {
         let allocator = self.allocator();
-        allocator.allocate_checked(
-            bytes,
-            allocator.check_alignment(align)?,
-            stream,
-            Some(self.0.number),
-        )
+        allocator.allocate_checked(bytes, allocator.check_alignment(align)?, stream, self.id())
     }
 
     /// Gives back the pool's free chunks, even if it is kept in place, and says how many bytes that
     /// was. It waits for the work that may still use freed blocks. What graphs have stays.
     pub fn trim(&self) -> Result<usize> {
-        let fences = self.allocator().enter()?.all_fences(Some(self.0.number))?;
-        fences.iter().try_for_each(|fence| fence.wait())?;
-        Ok(self.allocator().lock().trim_pool(self.0.number)?)
+        require_parent()?;
+        Ok(trim::trim_pool(self.allocator().heap(), self.id())?)
     }
 
     /// Its counters. Reading them calls no driver.
     pub fn stats(&self) -> PoolStats {
-        *self.allocator().lock().pool_stats_mut(self.0.number)
+        self.allocator().lock().recorder().pool_stats(self.id())
     }
 
     /// [`Allocator::observe`], for this pool's memory alone. The result keeps the pool alive.
@@ -140,7 +138,7 @@ impl Pool {
     /// Whether its new chunks are RDMA-capable. Under [`Rdma::Preferred`] that may end at any
     /// growth or waking.
     pub fn is_rdma_capable(&self) -> bool {
-        self.allocator().lock().is_rdma_capable(self.0.number)
+        self.allocator().lock().pools().flags(self.id()).rdma
     }
 
     /// The name that it was given, or `graph` if a capture made it.
@@ -153,15 +151,15 @@ impl Pool {
         &self.0.allocator
     }
 
-    pub(crate) fn number(&self) -> PoolNumber {
-        self.0.number
+    pub(crate) fn id(&self) -> PoolId {
+        self.0.id
     }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        if let Some(mut pools) = self.allocator.lock_to_release() {
-            pools.close_pool(self.number);
+        if let Some(mut executor) = self.allocator.executor_for_drop() {
+            pools::close(&mut executor, self.id);
         }
     }
 }

@@ -7,9 +7,10 @@ use crate::block::Block;
 use crate::description::Description;
 use crate::driver::{BorrowedDescriptor, Descriptor};
 use crate::error::{Error, Result};
-use crate::interval_map::IntervalId;
-use crate::pools::Pools;
+use crate::heap::Executor;
+use crate::heap::slow_path::sharing;
 use crate::streams::Fence;
+use crate::types::BlockId;
 use crate::units::Address;
 
 /// A block on its way to other processes, which [import](Allocator::import) it.
@@ -21,7 +22,7 @@ use crate::units::Address;
 #[must_use = "the memory can be reused as soon as this and the block have gone"]
 pub struct Export {
     allocator: Allocator,
-    block: IntervalId,
+    block: BlockId,
     description: String,
     descriptors: Vec<Descriptor>,
 }
@@ -65,11 +66,15 @@ impl Allocator {
         if block.is_empty() {
             return Err(Error::NotExportable("it is empty"));
         }
-        self.export_from(&mut *self.enter()?, block.id())
+        self.export_from(&mut self.executor()?, block.id())
     }
 
-    pub(crate) fn export_from(&self, pools: &mut Pools, block: IntervalId) -> Result<Export> {
-        let (description, descriptors) = pools.export(block)?;
+    pub(crate) fn export_from(
+        &self,
+        executor: &mut Executor<'_>,
+        block: BlockId,
+    ) -> Result<Export> {
+        let (description, descriptors) = sharing::export(executor, block)?;
         let (allocator, description) = (self.clone(), description.to_string());
         Ok(Export { allocator, block, description, descriptors })
     }
@@ -86,7 +91,7 @@ impl Allocator {
     ) -> Result<Import> {
         stream.id_in(self)?;
         let described @ Description { offset, len, .. } = description.parse()?;
-        let start = self.lock().backing_mut().import(&described, descriptors)?;
+        let start = self.executor()?.unlocked(|backing| backing.import(&described, descriptors))?;
         Ok(Import { stream: stream.clone(), start, offset, len, fences: Vec::new() })
     }
 }
@@ -111,8 +116,8 @@ impl Export {
 impl Drop for Export {
     fn drop(&mut self) {
         self.descriptors.clear();
-        if let Some(mut pools) = self.allocator.lock_to_release() {
-            pools.end_export(self.block);
+        if let Some(mut heap) = self.allocator.lock_for_drop() {
+            sharing::end_export(&mut heap, self.block);
         }
     }
 }
@@ -132,8 +137,13 @@ impl Import {
 
 impl Drop for Import {
     fn drop(&mut self) {
-        if let Some(mut pools) = self.stream.allocator.lock_to_release() {
-            pools.close_import(self.start, self.stream.id, std::mem::take(&mut self.fences));
+        if let Some(mut executor) = self.stream.allocator.executor_for_drop() {
+            sharing::close_import(
+                &mut executor,
+                self.start,
+                self.stream.id,
+                std::mem::take(&mut self.fences),
+            );
         }
     }
 }

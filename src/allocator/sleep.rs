@@ -1,4 +1,4 @@
-//! Putting a pool to sleep and waking it. Every wait here is made without the allocator's lock.
+//! Putting a pool to sleep and waking it. Every wait here is made without the allocator's locks.
 
 use std::sync::atomic::Ordering;
 use std::sync::{PoisonError, TryLockError};
@@ -8,7 +8,8 @@ use crate::backing::HostStore;
 use crate::driver::Direction;
 use crate::driver::cuda::require_parent;
 use crate::error::{Error, Result};
-use crate::pools::{Batch, Pools};
+use crate::heap::Heap;
+use crate::heap::slow_path::sleep::{self, Batch};
 use crate::sync::MutexGuard;
 
 impl Pool {
@@ -18,13 +19,14 @@ impl Pool {
     /// It makes room as any request would. If it fails, the pool is still asleep, has lost nothing,
     /// and can be woken later.
     pub fn wake(&self) -> Result<()> {
-        let (allocator, number, mut store) = (self.allocator(), self.number(), self.take_turn()?);
+        let (allocator, id, mut store) = (self.allocator(), self.id(), self.lock_store()?);
         if !self.is_asleep() {
             return Ok(());
         }
-        let batches = allocator.persist(|pools| pools.restore(number, store.as_ref()))?;
+        let batches = allocator
+            .retry_with_callback(|_| Ok(None), |it| sleep::restore(it, id, store.as_ref()))?;
         if let Some(Err(error)) = store.as_ref().map(|store| store.stream.finish()) {
-            allocator.lock().put_away_again(&batches, store.as_ref());
+            sleep::evict_again(&mut allocator.heap().executor(), &batches, store.as_ref());
             return Err(error.into());
         }
         self.end_sleep(&mut store);
@@ -33,16 +35,16 @@ impl Pool {
 
     /// Whether it has been put to [sleep](Self::sleep) and not woken.
     pub fn is_asleep(&self) -> bool {
-        self.allocator().lock().is_asleep(self.number())
+        self.allocator().lock().pools().is_asleep(self.id())
     }
 
     /// Frees the pinned host memory that an earlier sleep has left for the next, and says how many
     /// bytes that was. The pool must be awake.
     pub fn release_host_memory(&self) -> Result<usize> {
-        let mut store = self.take_turn()?;
-        self.allocator().lock().require_awake(self.number())?;
+        let mut store = self.lock_store()?;
+        self.allocator().lock().pools().require_awake(self.id())?;
         let bytes = store.take().map_or(0, |store| store.pinned_bytes());
-        self.allocator().lock().pool_stats_mut(self.number()).host_bytes.sub(bytes);
+        self.count_host_bytes(-(bytes as isize));
         Ok(bytes)
     }
 
@@ -52,11 +54,13 @@ impl Pool {
         saves: bool,
         others: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let (allocator, mut store) = (self.allocator(), self.take_turn()?);
+        let (allocator, mut store) = (self.allocator(), self.lock_store()?);
         let was_awake = !self.is_asleep();
-        allocator.0.may_have_sleepers.store(true, Ordering::SeqCst);
-        allocator.lock().begin_sleep(self.number())?;
-        let outcome = self.put_away_all(saves, &mut store, others);
+        let mut executor = allocator.heap().executor();
+        sleep::begin(&mut executor, self.id())?;
+        allocator.note_sleepers(&executor);
+        drop(executor);
+        let outcome = self.evict_all(saves, &mut store, others);
         if outcome.is_err()
             && was_awake
             && store.as_ref().is_none_or(|it| it.stream.finish().is_ok())
@@ -66,7 +70,7 @@ impl Pool {
         outcome
     }
 
-    fn put_away_all(
+    fn evict_all(
         &self,
         saves: bool,
         store: &mut Option<HostStore>,
@@ -74,13 +78,13 @@ impl Pool {
     ) -> Result<()> {
         let allocator = self.allocator();
         if self.stats().reserved_bytes.current == 0 {
-            return Ok(allocator.lock().backing_mut().flush()?);
+            return Ok(allocator.heap().executor().flush()?);
         }
         others()?;
         if !allocator.wait_for_device()? {
             return Err(Error::sleep_in_capture());
         }
-        let [mut used, free] = allocator.lock().chunks_to_put_away(self.number())?;
+        let [mut used, free] = sleep::chunks_to_evict(&mut allocator.heap().executor(), self.id())?;
         if saves && !used.is_empty() {
             let store = match store {
                 Some(store) => store,
@@ -89,8 +93,8 @@ impl Pool {
             self.save(&std::mem::take(&mut used), store)?;
         }
         for batch in used.iter().chain(&free) {
-            store.iter_mut().for_each(|store| store.forget(&batch.chunks));
-            allocator.lock().put_away(batch)?;
+            store.iter_mut().for_each(|store| store.forget(&batch.spans));
+            sleep::evict(&mut allocator.heap().executor(), batch)?;
         }
         Ok(())
     }
@@ -98,16 +102,11 @@ impl Pool {
     /// Each batch is given up while the next is copied.
     fn save(&self, batches: &[Batch], store: &mut HostStore) -> Result<()> {
         let (allocator, before) = (self.allocator(), store.pinned_bytes());
-        store
-            .make_room(&Vec::from_iter(batches.iter().flat_map(|batch| &batch.chunks).copied()))?;
-        allocator
-            .lock()
-            .pool_stats_mut(self.number())
-            .host_bytes
-            .add(store.pinned_bytes() - before);
+        store.make_room(&Vec::from_iter(batches.iter().flat_map(|batch| &batch.spans).copied()))?;
+        self.count_host_bytes((store.pinned_bytes() - before) as isize);
 
         let queue = |batch: &Batch| {
-            store.copy(Direction::ToHost, &batch.chunks).and_then(|()| store.stream.event())
+            store.copy(Direction::ToHost, &batch.spans).and_then(|()| store.stream.event())
         };
         let pipeline = || {
             let mut copied = batches.iter().map(|batch| Ok((batch, queue(batch)?))).peekable();
@@ -116,23 +115,31 @@ impl Pool {
                 // This queues the next batch's copies.
                 copied.peek();
                 event.wait()?;
-                allocator.lock().put_away(batch)?;
+                sleep::evict(&mut allocator.heap().executor(), batch)?;
             }
             Ok(())
         };
         pipeline()
-            .inspect_err(|_| allocator.lock().backing_mut().hold_for(store.stream.clone()))
+            .inspect_err(|_| {
+                allocator.heap().executor().unlocked(|it| it.wait_for_copies(store.stream.clone()))
+            })
             .map_err(Error::Driver)
     }
 
     fn end_sleep(&self, store: &mut Option<HostStore>) {
-        if self.allocator().lock().end_sleep(self.number()) {
+        let mut heap = self.allocator().lock();
+        if sleep::end(&mut heap, self.id()) {
             store.iter_mut().for_each(HostStore::clear);
         }
+        self.allocator().note_sleepers(&heap);
     }
 
-    /// Waiting for the turn could deadlock an out-of-memory callback, which runs during a waking.
-    fn take_turn(&self) -> Result<MutexGuard<'_, Option<HostStore>>> {
+    fn count_host_bytes(&self, by: isize) {
+        self.allocator().lock().recorder().count_in_pool(self.id(), |it| it.host_bytes.change(by));
+    }
+
+    /// Waiting for it could deadlock an out-of-memory callback, which runs during a waking.
+    fn lock_store(&self) -> Result<MutexGuard<'_, Option<HostStore>>> {
         require_parent()?;
         self.0.store.try_lock().or_else(|error| match error {
             TryLockError::Poisoned(poisoned) => Ok(poisoned.into_inner()),
@@ -144,14 +151,14 @@ impl Pool {
 }
 
 impl Allocator {
-    /// Runs a check that passes as long as no pool has ever slept, and then skips the lock.
+    /// Runs a check that passes while no pool is asleep, and then skips the lock.
     #[inline]
-    pub(crate) fn check_sleepers(&self, check: impl FnOnce(&Pools) -> Result<()>) -> Result<()> {
-        if self.0.may_have_sleepers.load(Ordering::SeqCst) {
-            check(&self.lock_amid_growth())
-        } else {
-            Ok(())
-        }
+    pub(crate) fn check_sleepers(&self, check: impl FnOnce(&Heap) -> Result<()>) -> Result<()> {
+        if self.0.may_have_sleepers.load(Ordering::SeqCst) { check(&self.lock()) } else { Ok(()) }
+    }
+
+    fn note_sleepers(&self, heap: &Heap) {
+        self.0.may_have_sleepers.store(heap.pools().has_sleepers(), Ordering::SeqCst);
     }
 
     /// Waits for the work of every stream, known or not. It says no instead if it sees a capture,
@@ -168,7 +175,7 @@ impl Allocator {
     /// Held to wait for the whole device, and to open a capture.
     pub(crate) fn between_device_waits(&self) -> MutexGuard<'_, ()> {
         // An observer must be stopped before it waits for a thread that waits for it.
-        drop(self.lock());
+        self.heap().stop_observer();
         self.0.device_wait.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

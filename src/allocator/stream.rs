@@ -6,7 +6,9 @@ use super::Allocator;
 use crate::driver::RawStream;
 use crate::driver::cuda::require_parent;
 use crate::error::{Error, Result};
-use crate::streams::{StreamId, StreamKey, StreamOwner};
+use crate::heap::stream_life;
+use crate::streams::{StreamKey, StreamOwner};
+use crate::types::StreamId;
 
 /// A stream that an allocator knows, from [`Allocator::stream`] or [`Allocator::default_stream`].
 ///
@@ -48,15 +50,15 @@ impl Stream {
 
 impl Clone for Stream {
     fn clone(&self) -> Self {
-        self.allocator.lock().join_stream(self.id);
+        stream_life::join(&mut self.allocator.lock(), self.id);
         Self { allocator: self.allocator.clone(), ..*self }
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if let Some(mut pools) = self.allocator.lock_to_release() {
-            pools.leave_stream(self.id);
+        if let Some(mut heap) = self.allocator.lock_for_drop() {
+            stream_life::leave(&mut heap, self.id);
         }
     }
 }
@@ -95,7 +97,7 @@ impl Allocator {
     }
 
     fn open_stream(&self, key: StreamKey, owner: Option<StreamOwner>) -> Stream {
-        Stream { id: self.lock().open_stream(key, owner), allocator: self.clone(), key }
+        Stream { id: stream_life::open(&mut self.lock(), key, owner), allocator: self.clone(), key }
     }
 }
 

@@ -2,43 +2,32 @@
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
-use super::{Backing, Mapping};
+use crate::driver::Device;
 use crate::observer::{MappedRange, Observer, ObserverResult};
+use crate::sync::SharedSlot;
 use crate::sync::thread::{self, ThreadId};
-use crate::sync::{Mutex, MutexGuard};
+use crate::types::PoolId;
+use crate::units::{Address, Span};
 
 type News = fn(&mut (dyn Observer + 'static), &MappedRange) -> ObserverResult;
 
-/// A value that is read without the allocator's lock.
-#[derive(Debug)]
-pub(crate) struct Mailbox<T>(Arc<Mutex<Option<T>>>);
-
-impl<T> Mailbox<T> {
-    pub fn open(&self) -> MutexGuard<'_, Option<T>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl<T> Default for Mailbox<T> {
-    fn default() -> Self {
-        Self(Arc::default())
-    }
-}
-
-impl<T> Clone for Mailbox<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
+/// A chunk's addresses as the driver has them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Mapping {
+    pub span: Span,
+    pub pool: PoolId,
+    /// The start of its reservation. A range never spans two.
+    pub reservation: Address,
 }
 
 struct Listener {
     observer: Box<dyn Observer>,
-    /// The only private pool that it hears of.
-    pool: Option<u32>,
-    /// Its first failure that nobody has read. The mailbox also stands for the listener.
-    failure: Mailbox<String>,
+    /// The only pool that it hears of.
+    pool: Option<PoolId>,
+    /// Its first failure that nobody has read. The slot also stands for the listener.
+    failure: SharedSlot<String>,
 }
 
 /// The thread that is inside an observer.
@@ -48,105 +37,108 @@ pub(crate) struct Caller {
     pub offence: Option<&'static str>,
 }
 
-#[derive(Default)]
+/// Each observer hears of a mapping once after it comes, and once before it goes.
 pub(crate) struct Observers {
+    device: Arc<Device>,
+    granule: Option<usize>,
     listeners: Vec<Listener>,
-    /// Mappings in the backlog that the listeners still believe in.
-    going: Vec<Mapping>,
-    pub caller: Mailbox<Caller>,
+    /// Mappings in the release queue that the listeners still believe in.
+    unmapping: Vec<Mapping>,
+    pub caller: SharedSlot<Caller>,
 }
 
 impl Observers {
-    pub(super) fn note_going(&mut self, mapping: Mapping) {
-        if !self.listeners.is_empty() {
-            self.going.push(mapping);
-        }
+    pub(super) fn new(device: Arc<Device>, granule: Option<usize>) -> Self {
+        let (listeners, unmapping, caller) = Default::default();
+        Self { device, granule, listeners, unmapping, caller }
     }
-}
 
-impl Backing {
-    /// The observer first hears of all that is mapped. Its failures go to the result.
-    pub fn add_observer(
+    /// The observer first hears of all that is `mapped`. Its failures go to the result.
+    pub fn add(
         &mut self,
         observer: Box<dyn Observer>,
-        pool: Option<u32>,
-    ) -> Mailbox<String> {
-        // It is not to hear of mappings that have been given up.
-        let _ = self.flush();
-        let failure = Mailbox::default();
-        let mut newcomer = [Listener { observer, pool, failure: failure.clone() }];
-        self.tell(&mut newcomer, self.mappings(), Observer::mapped);
-        self.observers.listeners.extend(newcomer);
+        pool: Option<PoolId>,
+        mapped: Vec<Mapping>,
+    ) -> SharedSlot<String> {
+        self.announce_unmapping();
+        let failure = SharedSlot::default();
+        self.listeners.push(Listener { observer, pool, failure: failure.clone() });
+        self.tell(|it| it.failure.is(&failure), mapped, Observer::mapped);
         failure
     }
 
-    /// The observer is told that all is going, and handed back.
-    pub fn remove_observer(&mut self, failure: &Mailbox<String>) -> Option<Box<dyn Observer>> {
-        let _ = self.flush();
-        let listeners = &mut self.observers.listeners;
-        let index = listeners.iter().position(|it| Arc::ptr_eq(&it.failure.0, &failure.0))?;
-        let mut leaver = [listeners.remove(index)];
-        self.tell(&mut leaver, self.mappings(), Observer::unmapping);
-        leaver.into_iter().next().map(|listener| listener.observer)
-    }
-
-    pub(super) fn announce_mapped(&mut self, mappings: impl Iterator<Item = Mapping>) {
-        if !self.observers.listeners.is_empty() {
-            self.tell_all(mappings.collect(), Observer::mapped);
-        }
+    /// The observer hears that all that is `mapped` is going, and is handed back.
+    pub fn remove(
+        &mut self,
+        failure: &SharedSlot<String>,
+        mapped: Vec<Mapping>,
+    ) -> Option<Box<dyn Observer>> {
+        self.announce_unmapping();
+        self.tell(|it| it.failure.is(failure), mapped, Observer::unmapping);
+        self.listeners.extract_if(.., |it| it.failure.is(failure)).next().map(|it| it.observer)
     }
 
     /// For mappings that are new only to the observers of their pool.
-    pub(super) fn announce_arrived(&mut self, mappings: Vec<Mapping>) {
-        let mut listeners = std::mem::take(&mut self.observers.listeners);
-        for listener in listeners.iter_mut().filter(|listener| listener.pool.is_some()) {
-            self.tell(std::slice::from_mut(listener), mappings.clone(), Observer::mapped);
-        }
-        self.observers.listeners = listeners;
+    pub fn announce_transferred(&mut self, mappings: Vec<Mapping>) {
+        self.tell(|listener| listener.pool.is_some(), mappings, Observer::mapped);
     }
 
-    pub(super) fn announce_going(&mut self) {
-        if !self.observers.going.is_empty() {
-            let going = std::mem::take(&mut self.observers.going);
-            self.tell_all(going, Observer::unmapping);
+    pub(super) fn announce_mapped(&mut self, mappings: impl IntoIterator<Item = Mapping>) {
+        if !self.listeners.is_empty() {
+            self.tell(|_| true, Vec::from_iter(mappings), Observer::mapped);
         }
     }
 
-    fn tell_all(&mut self, mappings: Vec<Mapping>, news: News) {
-        let mut listeners = std::mem::take(&mut self.observers.listeners);
-        self.tell(&mut listeners, mappings, news);
-        self.observers.listeners = listeners;
+    pub(super) fn note_unmapping(&mut self, mapping: Mapping) {
+        if !self.listeners.is_empty() {
+            self.unmapping.push(mapping);
+        }
     }
 
-    fn tell(&self, listeners: &mut [Listener], mut mappings: Vec<Mapping>, news: News) {
+    pub(super) fn announce_unmapping(&mut self) {
+        let mappings = std::mem::take(&mut self.unmapping);
+        self.tell(|_| true, mappings, Observer::unmapping);
+    }
+
+    fn tell(
+        &mut self,
+        is_told: impl Fn(&Listener) -> bool,
+        mut mappings: Vec<Mapping>,
+        news: News,
+    ) {
+        if mappings.is_empty() || !self.listeners.iter().any(&is_told) {
+            return;
+        }
         mappings.sort_unstable();
-        let granule = self.kind.granule();
         let runs = mappings.chunk_by(|low, high| {
-            low.pool == high.pool && low.span.end == high.span.start && self.can_join(low.span.end)
+            (low.pool, low.reservation, low.span.end)
+                == (high.pool, high.reservation, high.span.start)
         });
         self.device.lend_context(|| {
             for run in runs {
-                let range = MappedRange { chunks: run.iter().map(|it| it.span).collect(), granule };
-                listeners
-                    .iter_mut()
-                    .filter(|listener| listener.pool.is_none_or(|pool| pool == run[0].pool))
-                    .for_each(|listener| listener.hear(&range, news, &self.observers.caller));
+                let chunks = run.iter().map(|it| it.span).collect();
+                let range = MappedRange { chunks, granule: self.granule };
+                let hears =
+                    |it: &Listener| is_told(it) && it.pool.is_none_or(|it| it == run[0].pool);
+                for listener in self.listeners.iter_mut().filter(|it| hears(it)) {
+                    listener.hear(&range, news, &self.caller);
+                }
             }
         });
     }
 }
 
 impl Listener {
-    fn hear(&mut self, range: &MappedRange, news: News, caller: &Mailbox<Caller>) {
-        *caller.open() = Some(Caller { thread: thread::current().id(), offence: None });
+    fn hear(&mut self, range: &MappedRange, news: News, caller: &SharedSlot<Caller>) {
+        *caller.lock() = Some(Caller { thread: thread::current().id(), offence: None });
         // Showing and dropping the error are the observer's code too.
         let call = || news(&mut *self.observer, range).err().map(|error| error.to_string());
         let failure = panic::catch_unwind(AssertUnwindSafe(call));
         let failure = failure.unwrap_or_else(|payload| Some(describe_panic(payload)));
-        let offence = caller.open().take().and_then(|caller| caller.offence);
+        let offence = caller.lock().take().and_then(|caller| caller.offence);
         if let Some(why) = offence.map(String::from).or(failure) {
             self.failure
-                .open()
+                .lock()
                 .get_or_insert_with(|| format!("at {:#x?}: {why}", range.addresses()));
         }
     }

@@ -2,29 +2,27 @@
 
 use std::sync::Arc;
 
-use super::{Backing, Kind, Placement, Tenant};
+use super::kind::Kind;
+use super::memory_calls::{Backing, ChunkOwner, MapStep, Release};
+use super::observers::Mapping;
 use crate::backend::{Backend, FallbackReason};
 use crate::driver::{Attribute, ChunkFlags, Device, Driver, Granularity, Outcome};
 use crate::error::{DriverError, Error, Result, code};
 use crate::settings::Settings;
-use crate::stats::SizeClass;
+use crate::types::SizePool;
 use crate::units::{BLOCK_ALIGN, MAX_BYTES};
 
 /// Driver 10.2.
 const FIRST_VMM_VERSION: u32 = 10020;
 
-impl Backing {
-    pub fn open(device: Arc<Device>, settings: &Settings) -> Result<Self> {
-        let kind = match settings.backend {
-            Some(Backend::Fallback) => fallback(&device, FallbackReason::Requested),
-            _ => best_kind(&device, settings.limit(device.total_bytes))?,
-        };
-        match (settings.backend, kind) {
-            (Some(Backend::Vmm), Kind::Fallback { reason, .. }) => {
-                Err(Error::VmmUnavailable(reason))
-            }
-            _ => Ok(Self::new(device, kind)),
-        }
+pub(crate) fn select(device: &Arc<Device>, settings: &Settings) -> Result<Kind> {
+    let kind = match settings.backend {
+        Some(Backend::Fallback) => fallback(device, FallbackReason::Requested),
+        _ => best_kind(device, settings.limit(device.total_bytes))?,
+    };
+    match (settings.backend, kind) {
+        (Some(Backend::Vmm), Kind::Fallback { reason, .. }) => Err(Error::VmmUnavailable(reason)),
+        _ => Ok(kind),
     }
 }
 
@@ -83,11 +81,14 @@ fn granule(driver: &dyn Driver, ordinal: usize) -> Outcome<usize> {
 fn try_every_call(device: &Arc<Device>, granule: usize) -> Outcome {
     let mut trial = Backing::new(device.clone(), Kind::Vmm { granule });
     let outcome = trial.reserve(granule, granule, granule).and_then(|span| {
-        let tenant = Tenant { pool: 0, class: SizeClass::Small, flags: ChunkFlags::default() };
-        trial.place(vec![Placement { span, from: None }], tenant)?;
-        trial.release(span);
-        trial.unreserve(span);
-        trial.flush()
+        let (pool, reservation) = (SizePool::GENERAL_LARGE, span.start);
+        let owner = ChunkOwner { pool, reservation, flags: ChunkFlags::default() };
+        let mapped = trial.map(&[MapStep { span, chunk: None }], owner).map(|chunks| {
+            let mapping = Mapping { span, pool: pool.id(), reservation };
+            trial.release(Release::Chunk(mapping, chunks[0], pool.class()));
+        });
+        trial.release(Release::Reservation(span));
+        mapped.and_then(|()| trial.flush())
     });
     match outcome {
         // A full device is no sign that support is lacking.

@@ -1,14 +1,14 @@
 //! Exact best fit: the smallest interval that is large enough, and of those the lowest.
 //!
 //! Sizes are spread over bins, and a bitmap finds the next bin in use. A bin keeps its least entry
-//! apart from the others, so the usual bin of one entry costs no search, and a crowded bin still takes
+//! apart from the others, so the usual bin of one entry costs no search, and a full bin still takes
 //! logarithmic time.
 
-mod crowd;
+mod sorted_set;
 
 use std::mem;
 
-use self::crowd::Crowd;
+use self::sorted_set::SortedSet;
 use crate::interval_map::IntervalId;
 use crate::units::{Address, BLOCK_ALIGN, Span};
 
@@ -45,7 +45,7 @@ impl Entry {
 struct Bin {
     /// Means something only while the bin's bit is set.
     least: Entry,
-    others: Crowd,
+    others: SortedSet<Entry>,
 }
 
 // Out of line, so that the paths for a bin of one entry are short enough to inline. An entry
@@ -64,14 +64,13 @@ impl Bin {
     #[inline(never)]
     fn remove_one_of_several(&mut self, len: usize, start: Address, id: IntervalId) {
         if self.least.id != id {
-            self.others.remove(Entry { len, start, id });
+            self.others.remove(Entry { len, start, id }, |it| it.id == id);
         } else if let Some(next) = self.others.pop_first() {
             self.least = next;
         }
     }
 }
 
-#[derive(Default)]
 pub(crate) struct SizeIndex {
     /// A bit for each bin that has an entry.
     used: [u64; BINS / 64],
@@ -87,6 +86,10 @@ fn bin_of(len: usize) -> usize {
 }
 
 impl SizeIndex {
+    pub const fn new() -> Self {
+        Self { used: [0; BINS / 64], bins: Vec::new(), bytes: 0 }
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.bytes == 0
@@ -166,7 +169,7 @@ impl SizeIndex {
 
     #[cold]
     fn add_bins(&mut self, count: usize) {
-        self.bins.resize_with(count, || Bin { least: Entry::least(0), others: Crowd::default() });
+        self.bins.resize_with(count, || Bin { least: Entry::least(0), others: SortedSet::new() });
     }
 }
 
@@ -192,7 +195,7 @@ mod tests {
         fn agrees_with_one_sorted_set(
             steps in prop::collection::vec((lens(), lens(), any::<u8>()), 1..300),
         ) {
-            let (mut index, mut model) = (SizeIndex::default(), BTreeSet::new());
+            let (mut index, mut model) = (SizeIndex::new(), BTreeSet::new());
             for (id, (len, wanted, choice)) in (0..).zip(steps) {
                 if choice % 3 == 0 && !model.is_empty() {
                     let entry = *model.iter().nth(usize::from(choice) % model.len()).unwrap();

@@ -1,19 +1,21 @@
 //! Keeping the latest things that happened.
 
-use std::collections::{HashMap, VecDeque};
 use std::time::SystemTime;
 
+use super::paged_vec::PagedVec;
 use super::{Action, HistoryEntry, Origin};
+use crate::types::{BlockId, BlockRecord};
 use crate::units::Span;
 
-#[derive(Default)]
+/// It is quick to copy.
+#[derive(Clone, Default)]
 pub(crate) struct History {
     /// 0 turns it off.
     capacity: usize,
     has_backtraces: bool,
-    entries: VecDeque<HistoryEntry>,
-    /// Of the active blocks, by address. They outlast their entries.
-    origins: HashMap<u64, Origin>,
+    entries: PagedVec<HistoryEntry>,
+    /// Of the active blocks, by id. They outlast their entries.
+    origins: PagedVec<Origin>,
 }
 
 impl History {
@@ -23,31 +25,33 @@ impl History {
             *self = Self::default();
         }
         (self.capacity, self.has_backtraces) = (capacity, has_backtraces);
-        self.entries.drain(..self.entries.len().saturating_sub(capacity));
+        self.entries.keep_last(capacity);
     }
 
-    #[inline]
-    pub fn is_on(&self) -> bool {
-        self.capacity > 0
+    /// Notes a step in a block's life. `stream` gives its handle, and is called only if need be.
+    #[inline(always)]
+    pub fn note_block(&mut self, action: Action, block: BlockRecord, stream: impl FnOnce() -> u64) {
+        if self.capacity > 0 {
+            self.note_life(action, block, stream());
+        }
     }
 
-    pub fn note(&mut self, action: Action, address: u64, size: usize, stream: u64) {
-        if !self.is_on() {
-            return;
+    /// The same for a sleep or a waking, through which the block keeps its origin.
+    pub fn note_sleeper(&mut self, action: Action, block: BlockRecord, stream: u64) {
+        if self.capacity > 0 {
+            self.add_block(action, block, stream);
         }
-        let origin = match action {
-            Action::FreeCompleted => self.origins.remove(&address).unwrap_or_default(),
-            Action::Map | Action::Unmap => Origin::default(),
-            _ => Origin::here(self.has_backtraces),
-        };
-        if action == Action::Alloc {
-            self.origins.insert(address, origin.clone());
+    }
+
+    /// The block has gone while it slept.
+    pub fn forget(&mut self, block: BlockId) {
+        self.origins.get_mut(block.0 as usize).map(std::mem::take);
+    }
+
+    pub fn note_failure(&mut self, action: Action, size: usize, stream: u64) {
+        if self.capacity > 0 {
+            self.add(action, 0, size, stream, Origin::here(self.has_backtraces));
         }
-        if self.entries.len() == self.capacity {
-            self.entries.pop_front();
-        }
-        let time = SystemTime::now();
-        self.entries.push_back(HistoryEntry { action, address, size, stream, time, origin });
     }
 
     /// Notes a chunk, as part of the last entry if they touch on a side that `can_join`.
@@ -57,26 +61,49 @@ impl History {
             can_join[0] && last.address + last.size as u64 == start
                 || can_join[1] && last.address == end
         };
-        match self.entries.back_mut() {
+        match self.entries.get_mut(self.entries.len().wrapping_sub(1)) {
             Some(last) if last.action == action && touches(last) => {
                 (last.address, last.size) = (last.address.min(start), last.size + chunk.len());
             }
-            _ => self.note(action, start, chunk.len(), 0),
-        }
-    }
-
-    /// Gives a block that was noted anew the origin that it had.
-    pub fn restore_origin(&mut self, address: u64, origin: Origin) {
-        if let Some(noted) = self.origins.get_mut(&address) {
-            *noted = origin;
+            _ if self.capacity > 0 => self.add(action, start, chunk.len(), 0, Origin::default()),
+            _ => {}
         }
     }
 
     pub fn entries(&self) -> Vec<HistoryEntry> {
-        self.entries.iter().cloned().collect()
+        let mut entries = Vec::with_capacity(self.entries.len());
+        entries.extend(self.entries.iter().cloned());
+        entries
     }
 
-    pub fn origin_of(&self, address: u64) -> Origin {
-        self.origins.get(&address).cloned().unwrap_or_default()
+    pub fn origin_of(&self, block: BlockId) -> Origin {
+        self.origins.get(block.0 as usize).cloned().unwrap_or_default()
+    }
+
+    #[cold]
+    fn note_life(&mut self, action: Action, block: BlockRecord, stream: u64) {
+        let (origin, index) = (self.add_block(action, block, stream), block.id.0 as usize);
+        if action == Action::Alloc {
+            (self.origins.len()..=index).for_each(|_| self.origins.push(Origin::default()));
+            self.origins.get_mut(index).map(|slot| std::mem::replace(slot, origin));
+        } else if action == Action::FreeCompleted {
+            self.forget(block.id);
+        }
+    }
+
+    /// Gives the entry's origin.
+    fn add_block(&mut self, action: Action, block: BlockRecord, stream: u64) -> Origin {
+        let origin = match action {
+            Action::FreeCompleted => self.origin_of(block.id),
+            _ => Origin::here(self.has_backtraces),
+        };
+        self.add(action, block.span.start.0, block.requested, stream, origin.clone());
+        origin
+    }
+
+    fn add(&mut self, action: Action, address: u64, size: usize, stream: u64, origin: Origin) {
+        let time = SystemTime::now();
+        self.entries.push(HistoryEntry { action, address, size, stream, time, origin });
+        self.entries.keep_last(self.capacity);
     }
 }

@@ -2,6 +2,7 @@
 
 mod history;
 mod origin;
+mod paged_vec;
 mod pickle;
 mod pytorch;
 

@@ -1,18 +1,18 @@
 //! The allocator's counters.
 
 mod breakdown;
+mod counters;
 mod gauge;
 mod pool;
-mod tally;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub use self::breakdown::Breakdown;
+pub(crate) use self::counters::{Counters, Meter};
 pub(crate) use self::gauge::SizeClass;
 pub use self::gauge::{Gauge, SplitGauge};
 pub use self::pool::PoolStats;
-pub(crate) use self::tally::{Meter, Tally};
 
 /// The counters at one moment. Those that PyTorch has too have its names and meanings.
 ///

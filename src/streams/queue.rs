@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use super::Fence;
+use super::fence::Fence;
 use crate::driver::Outcome;
 
 /// What waits for one stream's work, oldest first. An entry with no fence passes with the next.
-pub(super) struct Queue<T>(VecDeque<(Option<Fence>, T)>);
+pub(crate) struct Queue<T>(VecDeque<(Option<Fence>, T)>);
 
 impl<T> Queue<T> {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self(VecDeque::new())
     }
 
@@ -17,32 +17,32 @@ impl<T> Queue<T> {
         self.0.is_empty()
     }
 
-    pub fn push(&mut self, cargo: T) {
-        self.0.push_back((None, cargo));
+    pub(super) fn push(&mut self, item: T) {
+        self.0.push_back((None, item));
     }
 
     /// Whether a fence is behind every entry.
-    pub fn is_sealed(&self) -> bool {
+    pub fn is_fenced(&self) -> bool {
         self.0.back().is_none_or(|(fence, _)| fence.is_some())
     }
 
     /// `fence` is behind every entry.
-    pub fn seal(&mut self, fence: Fence) {
+    pub(super) fn set_fence(&mut self, fence: Fence) {
         if let Some((last, _)) = self.0.back_mut() {
             *last = Some(fence);
         }
     }
 
-    pub fn last_fence(&self) -> Option<Fence> {
+    pub(super) fn last_fence(&self) -> Option<Fence> {
         self.0.iter().rev().find_map(|(fence, _)| fence.clone())
     }
 
-    pub fn take_all(&mut self) -> impl Iterator<Item = T> {
-        self.0.drain(..).map(|(_, cargo)| cargo)
+    pub(super) fn take_all(&mut self) -> impl Iterator<Item = T> {
+        self.0.drain(..).map(|(_, item)| item)
     }
 
     /// A fence that has passed vouches for all before it.
-    pub fn take_passed(&mut self) -> Outcome<impl Iterator<Item = T>> {
+    pub(super) fn take_passed(&mut self) -> Outcome<impl Iterator<Item = T>> {
         let mut count = 0;
         for (index, (fence, _)) in self.0.iter().enumerate() {
             match fence {
@@ -51,10 +51,10 @@ impl<T> Queue<T> {
                 None => {}
             }
         }
-        Ok(self.0.drain(..count).map(|(_, cargo)| cargo))
+        Ok(self.0.drain(..count).map(|(_, item)| item))
     }
 
-    pub fn cargo(&self) -> impl Iterator<Item = &T> {
-        self.0.iter().map(|(_, cargo)| cargo)
+    pub fn items(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().map(|(_, item)| item)
     }
 }

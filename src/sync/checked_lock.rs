@@ -15,7 +15,7 @@ impl<T> Lock<T> {
         self.0.try_lock().ok()
     }
 
-    pub fn wait(&self) -> Guard<'_, T> {
+    pub fn lock(&self) -> Guard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

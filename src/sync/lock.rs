@@ -45,8 +45,14 @@ impl<T> Lock<T> {
         if self.starving.load(Relaxed) == 0 { self.seize() } else { None }
     }
 
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, T> {
+        self.try_lock().unwrap_or_else(|| self.wait())
+    }
+
     /// For a thread whose first try has failed.
-    pub fn wait(&self) -> Guard<'_, T> {
+    #[cold]
+    fn wait(&self) -> Guard<'_, T> {
         let spins = SPINS.into_iter().map(|count| (0..count).for_each(|_| hint::spin_loop()));
         let naps = NAPS_IN_MICROSECONDS.into_iter().map(Duration::from_micros).map(thread::sleep);
         if let Some(guard) = spins.chain(naps).find_map(|()| self.try_if_quiet()) {

@@ -2,6 +2,7 @@
 
 #[cfg_attr(shuttle, path = "checked_lock.rs")]
 mod lock;
+mod shared_slot;
 
 #[cfg(shuttle)]
 use shuttle as source;
@@ -9,6 +10,7 @@ use shuttle as source;
 use std as source;
 
 pub(crate) use self::lock::{Guard, Lock};
+pub(crate) use self::shared_slot::SharedSlot;
 #[cfg(feature = "sim")]
 pub(crate) use self::source::sync::Condvar;
 pub(crate) use self::source::sync::{Mutex, MutexGuard, RwLock};

@@ -153,13 +153,13 @@ fn one_may_own_a_stream_of_the_allocator_and_has_its_context() {
 }
 
 #[test]
-fn one_that_drops_streams_or_throws_one_only_leaks_them() {
+fn one_that_drops_pools_or_throws_one_only_leaks_them() {
     let sim = SimDriver::default();
     let allocator = Allocator::builder().simulated(&sim).build().unwrap();
-    let mut streams = Vec::from([0; 3].map(|_| allocator.default_stream()));
+    let mut pools = Vec::from([0; 3].map(|_| allocator.pool("doomed").build().unwrap()));
     let registration = allocator.observe(Hook(move |_, _: &MappedRange| {
-        let thrown = streams.pop();
-        streams.clear();
+        let thrown = pools.pop();
+        pools.clear();
         std::panic::resume_unwind(Box::new(thrown))
     }));
     let block = allocator.allocate(GIB, &allocator.default_stream()).unwrap();

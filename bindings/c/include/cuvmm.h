@@ -253,7 +253,7 @@ cuvmm_status cuvmm_pool_end_capture(uint64_t pool);
 // a sleep and a waking too. The registration keeps the pool's terms in force until it is ended.
 //
 // # Safety
-// `observer` runs on any thread, with the allocator locked. It must not throw, call cuvmm, or wait
+// `observer` runs on any thread, and holds up all growth. It must not throw, call cuvmm, or wait
 // for a thread that may. `registration` must be writable, and not null.
 cuvmm_status cuvmm_pool_observe(uint64_t pool,
                                 cuvmm_chunk_observer observer,

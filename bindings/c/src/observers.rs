@@ -53,7 +53,7 @@ impl Observer for Foreign {
 /// a sleep and a waking too. The registration keeps the pool's terms in force until it is ended.
 ///
 /// # Safety
-/// `observer` runs on any thread, with the allocator locked. It must not throw, call cuvmm, or wait
+/// `observer` runs on any thread, and holds up all growth. It must not throw, call cuvmm, or wait
 /// for a thread that may. `registration` must be writable, and not null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuvmm_pool_observe(

@@ -2,7 +2,7 @@
 
 mod order;
 mod storage;
-mod visits;
+mod use_events;
 
 mod buffer;
 mod loan;

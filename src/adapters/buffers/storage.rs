@@ -9,13 +9,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cudarc::driver::{CudaEvent, CudaStream, SyncOnDrop, sys};
 
 use super::order::{Access, Order};
-use super::visits::{Visitor, Visits};
+use super::use_events::{UseEvents, UsingStream};
 use crate::adapters::cudarc::failure;
 use crate::allocator::{Allocator, Export, Pool, Stream};
 use crate::block::Block;
 use crate::driver::cuda::is_forked;
 use crate::driver::{Device, Event, Outcome, RawEvent, RawStream};
 use crate::error::{DriverError, Result, code};
+use crate::heap::{captured, fast_path, free};
 use crate::streams::{StreamKey, StreamOwner};
 
 /// More threads' default streams than this are remembered as one: threads come and go.
@@ -37,14 +38,14 @@ pub(super) struct Home {
 enum Party {
     /// The home or a default stream. It is sure to exist, so its event can wait until needed.
     Lasting(StreamKey),
-    Passing(Visitor),
+    Passing(UsingStream),
 }
 
 pub(super) struct Storage {
     block: Block,
     pub home: Arc<Home>,
     order: Mutex<Order<Party>>,
-    visits: Visits,
+    use_events: UseEvents,
     /// Set if a use may have no fence behind it. The block is then never freed.
     is_forfeit: AtomicBool,
 }
@@ -52,7 +53,7 @@ pub(super) struct Storage {
 impl Storage {
     pub fn new(block: Block, home: Arc<Home>) -> Self {
         let order = Mutex::new(Order::new(Party::Lasting(home.stream.key)));
-        Self { block, home, order, visits: Visits::default(), is_forfeit: false.into() }
+        Self { block, home, order, use_events: UseEvents::default(), is_forfeit: false.into() }
     }
 
     pub fn address(&self) -> u64 {
@@ -72,7 +73,9 @@ impl Storage {
         if self.block.is_empty() {
             return Ok(());
         }
-        self.allocator().check_sleepers(|pools| pools.require_block_awake(self.block.id()))
+        self.allocator().check_sleepers(|heap| {
+            heap.pools().require_awake(heap.blocks().pool(self.block.id()).id())
+        })
     }
 
     /// What cudarc gets for a use of `address` on `stream`. If the buffer is asleep or the use can't
@@ -117,7 +120,7 @@ impl Storage {
         if !self.may_be_captured() {
             return Ok(true);
         }
-        self.allocator().lock().is_in_step_with_thread(self.home.stream.id)
+        captured::is_in_step_with_thread(&mut self.allocator().lock(), self.home.stream.id)
     }
 
     /// Prepares for a use whose stream cudarc doesn't name. It is taken to be the buffer's own, or
@@ -127,7 +130,8 @@ impl Storage {
         if self.reports_sleep(stream) {
             return;
         }
-        if !self.may_be_captured() || !self.allocator().lock().hold_for_this_thread(self.block.id())
+        if !self.may_be_captured()
+            || !captured::hold_for_this_thread(&mut self.allocator().lock(), self.block.id())
         {
             return drop(self.use_on(stream, access));
         }
@@ -147,8 +151,8 @@ impl Storage {
         if self.block.is_empty() {
             return Ok(NOTHING_AFTER);
         }
-        let visitor @ Visitor { key, .. } = Visitor::of(stream);
-        let is_ours = self.device().owns(visitor.context);
+        let using @ UsingStream { key, .. } = UsingStream::of(stream);
+        let is_ours = self.device().owns(using.context);
         let is_home = is_ours && key == self.home.stream.key;
         if is_home && !self.may_be_captured() {
             let mut order = self.order();
@@ -168,13 +172,13 @@ impl Storage {
             // stream waits for it.
             let raw = if StreamOwner::is_thread_exiting() { RawStream::LEGACY } else { key.raw };
             let user = self.allocator().open_default_stream(raw);
-            self.allocator().lock_amid_growth().record_stream(self.block.id(), user.id);
+            free::record_stream(&mut self.allocator().lock(), self.block.id(), user.id);
         }
         if !stream.context().is_event_tracking() {
             let is_recorded = is_lasting || is_ours && self.record_if_known(key);
             return Ok(if is_recorded { NOTHING_AFTER } else { self.wait_afterwards(stream) });
         }
-        let user = if is_lasting { Party::Lasting(key) } else { Party::Passing(visitor) };
+        let user = if is_lasting { Party::Lasting(key) } else { Party::Passing(using) };
         self.order_use(user, stream, access)
     }
 
@@ -184,7 +188,7 @@ impl Storage {
         stream: &'a CudaStream,
         access: Access,
     ) -> Outcome<SyncOnDrop<'a>> {
-        let (mut order, Visitor { context, key }) = (self.order(), Visitor::of(stream));
+        let (mut order, UsingStream { context, key }) = (self.order(), UsingStream::of(stream));
         for party in order.ahead_of(user, access) {
             self.sure_event_after(party)?
                 .map_or(Ok(()), |event| event.hold_back(key.raw, context))?;
@@ -192,7 +196,7 @@ impl Storage {
         let after = match user {
             Party::Lasting(_) => NOTHING_AFTER,
             Party::Passing(_) if stream.context().is_managing_stream_synchronization() => {
-                let event = self.visits.event_for(stream).map_err(failure("cuEventCreate"))?;
+                let event = self.use_events.event_for(stream).map_err(failure("cuEventCreate"))?;
                 SyncOnDrop::Record(Some((event, stream)))
             }
             // cudarc would record nothing. Once the host has waited, nothing need be remembered.
@@ -206,9 +210,13 @@ impl Storage {
 
     fn hold_for_graph(&self, user: StreamKey, is_home: bool) -> Outcome {
         if is_home {
-            self.allocator().lock().hold_if_captured(self.block.id(), self.home.stream.id);
+            captured::hold_if_captured(
+                &mut self.allocator().lock(),
+                self.block.id(),
+                self.home.stream.id,
+            );
         } else if let Some(capture) = self.device().capture_id(user.raw)? {
-            self.allocator().lock().lend_to_capture(self.block.id(), capture);
+            captured::hold_for_capture(&mut self.allocator().lock(), self.block.id(), capture);
         }
         Ok(())
     }
@@ -234,8 +242,8 @@ impl Storage {
     fn event_after(&self, party: Party) -> Outcome<Option<Event>> {
         match party {
             Party::Lasting(key) => Event::record(self.device(), key.stand_in()),
-            Party::Passing(visitor) => {
-                Ok(self.visits.event_of(visitor).map(|event| adopt(self.device(), event.clone())))
+            Party::Passing(using) => {
+                Ok(self.use_events.event_of(using).map(|event| adopt(self.device(), event.clone())))
             }
         }
     }
@@ -247,9 +255,9 @@ impl Storage {
             (None, Party::Lasting(key)) => key,
             (event, _) => return Ok(event),
         };
-        // The lock keeps our captures from beginning or ending between the two questions.
-        let pools = self.allocator().lock();
-        if pools.is_origin(key) {
+        // The executor keeps our captures from beginning or ending between the two questions.
+        let executor = self.allocator().heap().executor();
+        if captured::is_origin(&executor, key) {
             return Ok(None);
         }
         let cut_off = DriverError { call: "cuEventRecord", code: code::CAPTURE_ISOLATION };
@@ -258,7 +266,7 @@ impl Storage {
 
     /// For a use that nothing else can fence. The wait would break this thread's capture.
     fn wait_afterwards<'a>(&self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
-        if self.may_be_captured() && self.allocator().lock().is_thread_capturing() {
+        if self.may_be_captured() && captured::is_thread_capturing(&self.allocator().lock()) {
             self.forfeit();
             return NOTHING_AFTER;
         }
@@ -267,16 +275,13 @@ impl Storage {
 
     fn forfeit(&self) {
         self.is_forfeit.store(true, Ordering::Relaxed);
-        self.allocator()
-            .lock_to_release()
-            .into_iter()
-            .for_each(|mut pools| pools.note_unfenced_work());
+        self.allocator().lock_for_drop().into_iter().for_each(|mut heap| heap.note_unfenced_work());
     }
 
     fn record_if_known(&self, key: StreamKey) -> bool {
-        let mut pools = self.allocator().lock();
-        let known = pools.find_stream(key);
-        known.inspect(|&user| pools.record_stream(self.block.id(), user)).is_some()
+        let mut heap = self.allocator().lock();
+        let known = heap.find_stream(key);
+        known.inspect(|&user| free::record_stream(&mut heap, self.block.id(), user)).is_some()
     }
 
     fn may_be_captured(&self) -> bool {
@@ -300,18 +305,19 @@ impl Drop for Storage {
     fn drop(&mut self) {
         if is_forked() {
             // cudarc would destroy them through the driver.
-            return self.visits.take_events().for_each(std::mem::forget);
+            return self.use_events.take_events().for_each(std::mem::forget);
         }
         if *self.is_forfeit.get_mut() || self.block.is_empty() {
             return;
         }
         let allocator = &self.home.stream.allocator;
-        let events = self.visits.take_events().map(|event| adopt(allocator.open_device(), event));
+        let events =
+            self.use_events.take_events().map(|event| adopt(allocator.open_device(), event));
         let unfinished = events.filter(|event| event.has_passed() != Ok(true));
         let unfinished: Vec<_> = unfinished.map(Into::into).collect();
-        match allocator.lock_to_free() {
-            Some(mut pools) if unfinished.is_empty() => pools.free(self.block.id()),
-            Some(mut pools) => pools.free_after(self.block.id(), unfinished),
+        match allocator.lock_for_drop() {
+            Some(mut heap) if unfinished.is_empty() => fast_path::free(&mut heap, self.block.id()),
+            Some(mut heap) => fast_path::free_after(&mut heap, self.block.id(), unfinished),
             None => {}
         }
     }

@@ -11,7 +11,7 @@ use super::Workspace;
 use crate::adapters::StreamAllocator;
 use crate::adapters::cudarc::failure;
 use crate::error::{Error, Result};
-use crate::pools::Handle;
+use crate::tables::CublasHandle;
 
 /// A `CudaBlas` whose workspaces come from the allocator (feature `cublas`). It derefs to that.
 ///
@@ -73,8 +73,8 @@ impl Blas {
         Ok(self.memory.allocator().release_workspaces(self.key()))
     }
 
-    fn key(&self) -> Handle {
-        Handle::Wrapped(self.blas.handle().addr())
+    fn key(&self) -> CublasHandle {
+        CublasHandle::Wrapped(self.blas.handle().addr())
     }
 }
 

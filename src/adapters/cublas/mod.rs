@@ -10,7 +10,9 @@ use std::env;
 pub use self::handle::Blas;
 use crate::allocator::{Allocator, Stream};
 use crate::error::{Result, warn};
-use crate::pools::Handle;
+use crate::heap::fast_path::Purpose;
+use crate::heap::{captured, stream_life};
+use crate::tables::CublasHandle;
 use crate::units::{BLOCK_ALIGN, Readable};
 
 /// The arguments for `cublasSetWorkspace`, from [`Allocator::cublas_workspace`].
@@ -36,7 +38,7 @@ impl Allocator {
     ///
     /// A thread that joins another's capture with its per-thread stream must call this again there.
     pub fn cublas_workspace<H>(&self, handle: *mut H, stream: &Stream) -> Result<Workspace> {
-        self.workspace(Handle::Raw(handle.addr()), stream)
+        self.workspace(CublasHandle::Raw(handle.addr()), stream)
     }
 
     /// Frees the workspaces that [`cublas_workspace`](Self::cublas_workspace) gave for a handle,
@@ -44,23 +46,24 @@ impl Allocator {
     ///
     /// The handle must get another workspace or another stream before it is used again.
     pub fn release_cublas_workspaces<H>(&self, handle: *mut H) -> usize {
-        self.release_workspaces(Handle::Raw(handle.addr()))
+        self.release_workspaces(CublasHandle::Raw(handle.addr()))
     }
 
-    fn workspace(&self, handle: Handle, stream: &Stream) -> Result<Workspace> {
+    fn workspace(&self, handle: CublasHandle, stream: &Stream) -> Result<Workspace> {
         let bytes = self.workspace_size()?;
         let Some(request) = self.request(bytes, BLOCK_ALIGN, stream)? else {
             return Ok(Workspace::default());
         };
         if let Some(capture) = self.open_device().capture_id(stream.key.raw)? {
-            self.lock().join_capture(request.stream, capture)?;
+            captured::join(&mut self.lock(), request.stream, capture)?;
         }
-        let grant = self.persist(|pools| pools.workspace(handle, request))?;
-        Ok(Workspace { address: grant.address.0, bytes })
+        let block = self.serve(request, Purpose::Workspace(handle))?;
+        Ok(Workspace { address: block.address.0, bytes })
     }
 
-    fn release_workspaces(&self, handle: Handle) -> usize {
-        self.lock_to_release().map_or(0, |mut pools| pools.release_workspaces(|it, _| it == handle))
+    fn release_workspaces(&self, handle: CublasHandle) -> usize {
+        self.lock_for_drop()
+            .map_or(0, |mut heap| stream_life::release_workspaces(&mut heap, handle))
     }
 
     fn workspace_size(&self) -> Result<usize> {

@@ -3,14 +3,15 @@
 mod pointers;
 
 pub use self::pointers::Freed;
-use super::graph::Lease;
+use super::graph::GraphMemory;
 use crate::allocator::{Allocator, Builder, Import, Pool, Stream};
 use crate::block::Block;
 pub use crate::driver::cuda::is_forked;
 use crate::driver::{Device, cuda};
 use crate::error::{Error, Result};
-use crate::pools::GraphId;
+use crate::heap::{fast_path, graphs, stream_life};
 use crate::snapshot::with_label;
+use crate::types::GraphId;
 
 /// How many devices there are. It creates no context.
 pub fn device_count() -> Result<usize> {
@@ -39,7 +40,7 @@ impl Hosted {
     /// Builds the allocator.
     pub fn new(settings: Builder) -> Result<Self> {
         let allocator = settings.build()?;
-        allocator.lock().fence_all_streams();
+        allocator.lock().use_barriers();
         Ok(Self(allocator))
     }
 
@@ -62,7 +63,7 @@ impl Hosted {
     #[allow(unsafe_code)]
     pub unsafe fn forget(&self, stream: &Stream) -> Result<()> {
         let id = stream.id_in(self)?;
-        if stream.key.is_default() { Ok(()) } else { self.lock().forget_stream(id) }
+        if stream.key.is_default() { Ok(()) } else { stream_life::forget(&mut self.lock(), id) }
     }
 
     /// Frees a block that the streams of other devices use too. It is handed back if one of those
@@ -76,7 +77,7 @@ impl Hosted {
         match fences.collect::<Option<Vec<_>>>().filter(|_| self.owns(&block)) {
             None => return Err(block),
             Some(_) if block.is_empty() => {}
-            Some(fences) => self.lock().free_after(block.id(), fences),
+            Some(fences) => fast_path::free_after(&mut self.lock(), block.id(), fences),
         }
         Ok(())
     }
@@ -127,24 +128,24 @@ impl std::ops::Deref for Hosted {
 pub struct Captures {
     pool: Pool,
     /// That of its first capture, which takes over those of the others.
-    lease: Option<Lease>,
+    memory: Option<GraphMemory>,
     open: Option<GraphId>,
 }
 
 impl Captures {
     /// None yet.
     pub fn new(pool: Pool) -> Self {
-        Self { pool, lease: None, open: None }
+        Self { pool, memory: None, open: None }
     }
 
     /// The pool's [number in snapshots](crate::Segment::pool).
     pub fn number(&self) -> u32 {
-        self.pool.number().0
+        self.pool.id().0
     }
 
     /// Whether there has been one.
     pub fn has_begun(&self) -> bool {
-        self.lease.is_some()
+        self.memory.is_some()
     }
 
     /// The next capture on `stream` will allocate from the pool.
@@ -153,8 +154,9 @@ impl Captures {
         let origin = stream.id_here(allocator)?;
         stream.require_capturable()?;
         let _no_wait = allocator.between_device_waits();
-        let (graph, _) = allocator.lock().open_capture(origin, self.pool.number(), || Ok(None))?;
-        self.lease.get_or_insert_with(|| Lease { stream: stream.clone(), graph: Some(graph) });
+        let graph = graphs::open_capture(&mut *allocator.executor()?, origin, self.pool.id())?;
+        self.memory
+            .get_or_insert_with(|| GraphMemory { stream: stream.clone(), graph: Some(graph) });
         self.open = Some(graph);
         Ok(())
     }
@@ -162,16 +164,17 @@ impl Captures {
     /// That capture has ended or failed, or will not begin.
     pub fn end(&mut self) -> Result<()> {
         let graph = self.open.take().ok_or(Error::Capture("the pool is in none"))?;
-        let mut pools = self.pool.allocator().lock();
-        pools.close_capture(graph, || ());
+        let mut executor = self.pool.allocator().heap().executor();
+        graphs::hold_reachable_blocks(&mut executor);
+        graphs::close_capture(&mut executor, graph);
         if let Some(first) = self.first().filter(|&first| first != graph) {
-            pools.merge_graph(graph, first);
+            graphs::merge_graph(&mut executor, graph, first);
         }
         Ok(())
     }
 
     fn first(&self) -> Option<GraphId> {
-        self.lease.as_ref()?.graph
+        self.memory.as_ref()?.graph
     }
 }
 

@@ -1,4 +1,4 @@
-//! Blocks that are known by their addresses alone. Their table shares the pools' lock, so that an
+//! Blocks that are known by their addresses alone. Their table shares the heap's lock, so that an
 //! operation takes just one.
 
 use super::Hosted;
@@ -6,8 +6,9 @@ use crate::allocator::{Export, Stream};
 use crate::block::Block;
 use crate::driver::RawStream;
 use crate::error::Result;
-use crate::pools::{Grant, Request};
+use crate::heap::{fast_path, free};
 use crate::streams::StreamKey;
+use crate::types::{Allocation, Request};
 use crate::units::{Address, BLOCK_ALIGN};
 
 /// What became of a free by address.
@@ -38,17 +39,17 @@ impl Hosted {
         if device.is_capturing(key.raw).unwrap_or(true) {
             return None;
         }
-        let mut pools = self.lock_amid_growth();
-        let request = Request::new(bytes, BLOCK_ALIGN, pools.find_stream(key)?);
-        let Grant { id, address } = pools.allocate_cached(request)?;
-        pools.pointers.insert(address, id);
+        let mut heap = self.lock();
+        let request = Request::new(bytes, BLOCK_ALIGN, heap.find_stream(key)?);
+        let Allocation { id, address } = fast_path::allocate_cached(&mut heap, request)?;
+        heap.addresses.insert(address, id);
         Some(address.0)
     }
 
     /// Gives up one of this allocator's blocks for its address.
     pub fn keep(&self, block: Block) -> u64 {
         if self.owns(&block) && !block.is_empty() {
-            self.lock_amid_growth().pointers.insert(block.address, block.id());
+            self.lock().addresses.insert(block.address, block.id());
         }
         block.address()
     }
@@ -56,42 +57,42 @@ impl Hosted {
     /// [`Allocator::free`](crate::Allocator::free).
     #[inline]
     pub fn free_at(&self, address: u64) -> Freed {
-        let (mut pools, address) = (self.lock_amid_growth(), Address(address));
-        let Some((id, far_devices)) = pools.pointers.remove(address) else {
+        let (mut heap, address) = (self.lock(), Address(address));
+        let Some((id, far_devices)) = heap.addresses.remove(address) else {
             return Freed::Unknown;
         };
         if far_devices != 0 {
             return Freed::NotYet(
-                self.block(Grant { id, address }, pools.requested(id)),
+                self.block(Allocation { id, address }, heap.blocks().requested(id)),
                 far_devices,
             );
         }
-        pools.free(id);
+        fast_path::free(&mut heap, id);
         Freed::Done
     }
 
     /// The bytes that were asked for.
     pub fn len_at(&self, address: u64) -> Option<usize> {
-        let pools = self.lock_amid_growth();
-        pools.pointers.find(Address(address)).map(|id| pools.requested(id))
+        let heap = self.lock();
+        heap.addresses.find(Address(address)).map(|id| heap.blocks().requested(id))
     }
 
     /// [`Allocator::record_stream`](crate::Allocator::record_stream), for a stream of any device
     /// below 64.
     pub fn record_stream_at(&self, address: u64, stream: &Stream) -> bool {
-        let mut pools = self.lock_amid_growth();
-        let Some(id) = pools.pointers.find(Address(address)) else { return false };
+        let mut heap = self.lock();
+        let Some(id) = heap.addresses.find(Address(address)) else { return false };
         match stream.id_in(self) {
-            Ok(own) => pools.record_stream(id, own),
-            Err(_) => pools.pointers.add_far_device(id, stream.allocator.device()),
+            Ok(own) => free::record_stream(&mut heap, id, own),
+            Err(_) => heap.addresses.add_peer(id, stream.allocator.device()),
         }
         true
     }
 
     /// [`Allocator::export`](crate::Allocator::export).
     pub fn export_at(&self, address: u64) -> Option<Result<Export>> {
-        let mut pools = self.lock();
-        let id = pools.pointers.find(Address(address))?;
-        Some(self.export_from(&mut pools, id))
+        let mut heap = self.heap().executor();
+        let id = heap.addresses.find(Address(address))?;
+        Some(self.export_from(&mut heap, id))
     }
 }

@@ -1,0 +1,47 @@
+//! What the driver has given and taken back.
+
+use std::time::Duration;
+
+use crate::types::DriverEvent;
+
+/// The totals are the sums of all the events so far.
+#[derive(Default)]
+pub(crate) struct Ledger {
+    held: usize,
+    reserved: usize,
+    /// Since the last report, like the next.
+    events: Vec<DriverEvent>,
+    time: Duration,
+}
+
+impl Ledger {
+    /// The physical bytes, with those that the driver has yet to take back.
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    /// The bytes of reserved addresses.
+    pub fn reserved(&self) -> usize {
+        self.reserved
+    }
+
+    /// For the statistics.
+    pub fn take_report(&mut self) -> (Vec<DriverEvent>, Duration) {
+        (std::mem::take(&mut self.events), std::mem::take(&mut self.time))
+    }
+
+    pub(super) fn note(&mut self, event: DriverEvent) {
+        match event {
+            DriverEvent::Reserved(len) => self.reserved += len,
+            DriverEvent::Unreserved(len) => self.reserved -= len,
+            DriverEvent::Created(_, len) => self.held += len,
+            DriverEvent::Released(_, len) | DriverEvent::Lost(_, len) => self.held -= len,
+            DriverEvent::Mapped | DriverEvent::Unmapped => {}
+        }
+        self.events.push(event);
+    }
+
+    pub(super) fn add_time(&mut self, time: Duration) {
+        self.time += time;
+    }
+}

@@ -1,0 +1,204 @@
+//! Recounting every invariant from scratch: each table's own, and those between them.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::memory::Memory;
+use super::slow_path::executor::Executor;
+use super::state::{Deferred, Heap};
+use crate::backing::Release;
+use crate::tables::{BlockTag, PoolBytes, State};
+use crate::types::{PoolPart, StreamId};
+use crate::units::{BLOCK_ALIGN, Span};
+
+type Finding = Result<(), String>;
+
+pub(crate) fn audit(executor: &Executor<'_>) -> Finding {
+    let Memory { blocks, chunks, pools, .. } = &executor.memory;
+    blocks.audit().and(chunks.audit()).and(pools.audit())?;
+    audit_memory(&executor.memory, executor.held() - executor.backing().queued_bytes())?;
+    audit_pools(executor)?;
+    executor.streams.table.ids().try_for_each(|stream| audit_stream(executor, stream))?;
+    audit_deferred(executor)
+}
+
+/// `held` leaves out what is in the backing's queue.
+fn audit_memory(memory @ Memory { blocks, chunks, .. }: &Memory, held: usize) -> Finding {
+    for (span, state) in blocks.ids().map(|id| (blocks.span(id), blocks.state(id))) {
+        ensure!(span.rounded_out(BLOCK_ALIGN) == span, "{span:?} is not whole blocks");
+        ensure!(!matches!(state, State::Claimed { .. }), "{span:?} was left claimed");
+    }
+    let all = Vec::from_iter(chunks.within(Span::EVERYTHING));
+    let spans = all.iter().map(|&id| chunks[id].span);
+    ensure!(
+        joined(spans_in(memory, State::has_memory)) == joined(spans.clone()),
+        "blocks and chunks don't coincide"
+    );
+    let stale = joined(spans_in(memory, |state| state == State::Stale));
+    ensure!(
+        stale == joined(chunks.stale_within(Span::EVERYTHING)),
+        "stale addresses don't coincide"
+    );
+    match memory.policy.granule() {
+        Some(granule) => ensure!(
+            spans.clone().all(|it| it.rounded_out(granule) == it),
+            "a chunk is not whole granules"
+        ),
+        None => ensure!(all.len() == blocks.reservations().count(), "a segment is not one chunk"),
+    }
+
+    let is_awake = |&id: &_| !memory.pools.is_asleep(memory.pool_of(chunks[id].reservation).id());
+    ensure!(
+        all.iter().all(|id| chunks[*id].is_resident() || !is_awake(id)),
+        "a pool that is awake lacks a chunk"
+    );
+    let resident = all.iter().filter(|&&id| chunks[id].is_resident()).map(|&id| memory.mapping(id));
+    let leaving = memory.releases.iter().filter_map(|release| match *release {
+        Release::Chunk(mapping, ..) | Release::Segment(mapping, _) => Some(mapping),
+        _ => None,
+    });
+    ensure!(
+        resident.chain(leaving).map(|it| it.span.len()).sum::<usize>() == held,
+        "the held bytes are off"
+    );
+    ensure!(live_bytes(memory, |_| true) == memory.usage.live(), "the live bytes are off");
+    Ok(())
+}
+
+fn audit_pools(Heap { memory, captures, .. }: &Heap) -> Finding {
+    let Memory { blocks, pools, .. } = memory;
+    let is_moved = |tag: BlockTag| tag.state == State::Stale && pools.is_kept(tag.pool.part());
+    ensure!(bytes(memory, is_moved) == 0, "a chunk that is kept was moved");
+    for pool in blocks.reservations().map(|it| memory.pool_of(it)) {
+        let has_graphs = || pools.get(pool.id()).is_some_and(|it| it.graphs > 0);
+        let is_owned = pools.stream_ordered().any(|it| it == pool)
+            || pool.part().is_captured() && has_graphs();
+        ensure!(is_owned, "a reservation has no pool");
+    }
+    let is_sleeping = |tag: BlockTag| tag.state.is_active() && pools.is_asleep(tag.pool.id());
+    let stats = memory.recorder.stats(pools.kept().free(), pools.kept().inactive_split as usize);
+    ensure!(
+        bytes(memory, is_sleeping) == stats.sleeping_bytes.current,
+        "the sleeping bytes are off"
+    );
+    ensure!(pools.kept().held as usize == stats.kept_bytes.current, "the kept bytes are off");
+
+    for id in pools.ids() {
+        let recount = |part: PoolPart| {
+            blocks
+                .reservations_in(part)
+                .into_iter()
+                .map(|it| memory.bytes_in(it))
+                .sum::<PoolBytes>()
+        };
+        ensure!(
+            [id.ordinary(), id.captured()].iter().all(|&it| recount(it) == pools.bytes(it)),
+            "the bytes of {id:?} are off"
+        );
+        let (pool, stats) = (&pools[id], memory.recorder.pool_stats(id));
+        let live = live_bytes(memory, |tag| tag.pool.id() == id);
+        let sleeping = bytes(memory, |tag| tag.pool.id() == id && is_sleeping(tag));
+        let counted = [stats.reserved_bytes, stats.allocated_bytes, stats.sleeping_bytes];
+        ensure!(
+            counted.map(|it| it.current) == [pool.held(), live, sleeping],
+            "the statistics of {id:?} are off"
+        );
+        ensure!(pool.live == live, "{id:?} has lost count of its blocks");
+        ensure!(
+            pool.held() <= pool.options.limit.unwrap_or(usize::MAX),
+            "{id:?} is past its limit"
+        );
+        let graphs = captures.graphs().filter(|it| it.pool == id).count();
+        ensure!(pool.graphs == graphs, "{id:?} has lost count of its graphs");
+    }
+    Ok(())
+}
+
+fn audit_stream(heap @ Heap { memory, streams, .. }: &Heap, stream: StreamId) -> Finding {
+    let epoch =
+        |item: &Deferred| if let Deferred::Frees(_, epoch) = *item { Some(epoch) } else { None };
+    let mut epochs = Vec::from_iter(streams.queue(stream).items().filter_map(epoch));
+    ensure!(epochs.len() == heap.epochs.fenced(stream), "{stream:?} has lost count of its epochs");
+    let (is_open, users) = (streams.table.key(stream).is_some(), streams.table.users(stream));
+    let is_kept = is_open || users > 0 && streams.is_covered(stream);
+    epochs.extend(heap.epochs.unfenced(stream).filter(|_| is_kept));
+    let capturing_into = heap.captures.of_stream(stream).map(|it| it.pool.captured());
+    let is_stranded = |BlockTag { pool, state, .. }| match state {
+        State::Cached(owner, _) if owner != stream => false,
+        State::Cached(..) if pool.part().is_captured() => capturing_into != Some(pool.part()),
+        State::Cached(_, epoch) => !epochs.contains(&epoch),
+        _ => false,
+    };
+    ensure!(bytes(memory, is_stranded) == 0, "nothing will ever free a cached block of {stream:?}");
+
+    let live = live_bytes(memory, |tag| tag.state.owner() == Some(stream));
+    ensure!(live == memory.usage.stream(stream).live, "{stream:?} has lost count of its bytes");
+    let blocks = spans_in(memory, |state| state.owner() == Some(stream)).count();
+    let workspaces = heap.workspaces.blocks().filter(|&(its, _)| its == stream).count();
+    ensure!(blocks <= users + workspaces, "{stream:?} has lost count of its blocks");
+    let is_user = heap.holds.uses().any(|(user, _)| user == stream);
+    ensure!(heap.holds.is_user(stream) == is_user, "{stream:?} has lost count of its uses");
+    ensure!(is_open || !is_user && workspaces == 0, "{stream:?} was closed while it was needed");
+    ensure!(is_kept || users == 0, "{stream:?} was closed too early");
+    Ok(())
+}
+
+/// Each hold and each stale range waits for something.
+fn audit_deferred(Heap { memory, streams, holds, captures, .. }: &Heap) -> Finding {
+    let (mut counts, mut stale) =
+        (HashMap::<_, usize>::from_iter(holds.exported()), BTreeSet::new());
+    let mut count = |&id| *counts.entry(id).or_default() += 1;
+    for item in
+        streams.table.ids().flat_map(|it| streams.queue(it).items()).chain(streams.foreign_items())
+    {
+        match item {
+            Deferred::Holds(ids) => ids.iter().for_each(&mut count),
+            Deferred::Stale(ids) => stale.extend(ids.iter().copied()),
+            _ => {}
+        }
+    }
+    captures.graphs().flat_map(|graph| &graph.blocks).for_each(count);
+
+    let used = BTreeSet::from_iter(holds.uses().map(|(_, block)| block));
+    for id in memory.blocks.ids() {
+        let (held, state) = (counts.get(&id).copied().unwrap_or(0), memory.blocks.state(id));
+        let is_right = match state {
+            State::LiveWithHolds(_) => held > 0 || used.contains(&id),
+            State::Pending => held > 0 && !used.contains(&id),
+            _ => held == 0 && !holds.contains(id),
+        };
+        let span = memory.blocks.span(id);
+        ensure!(is_right && holds.count(id) == held, "the holds on {span:?} are off");
+        ensure!(
+            (state == State::Stale) == stale.remove(&id),
+            "{span:?} and its fence don't coincide"
+        );
+    }
+    ensure!(stale.is_empty(), "a fence waits for addresses that have gone");
+    Ok(())
+}
+
+fn bytes(Memory { blocks, .. }: &Memory, is_chosen: impl Fn(BlockTag) -> bool) -> usize {
+    blocks.ids().filter(|&id| is_chosen(blocks.tag(id))).map(|id| blocks.span(id).len()).sum()
+}
+
+/// Of the chosen blocks that are awake.
+fn live_bytes(memory: &Memory, is_chosen: impl Fn(BlockTag) -> bool) -> usize {
+    bytes(memory, |tag| {
+        tag.state.owner().is_some() && !memory.pools.is_asleep(tag.pool.id()) && is_chosen(tag)
+    })
+}
+
+fn spans_in(
+    Memory { blocks, .. }: &Memory,
+    is_chosen: impl Fn(State) -> bool,
+) -> impl Iterator<Item = Span> {
+    blocks.ids().filter(move |&id| is_chosen(blocks.state(id))).map(|id| blocks.span(id))
+}
+
+/// The spans in order, with those that touch made one.
+fn joined(spans: impl Iterator<Item = Span>) -> Vec<Span> {
+    let mut spans = Vec::from_iter(spans);
+    spans.sort_unstable();
+    let runs = spans.chunk_by(|lower, upper| lower.end == upper.start);
+    runs.map(|run| Span { start: run[0].start, end: run[run.len() - 1].end }).collect()
+}

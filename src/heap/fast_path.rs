@@ -1,0 +1,201 @@
+//! Allocating from free blocks, and freeing. Nearly every call ends here.
+
+use super::state::Heap;
+use super::{captured, fences, free, stream_life};
+use crate::driver::CaptureId;
+use crate::error::{Error, Result};
+use crate::placement::{self, SearchMode, Target};
+use crate::streams::Fence;
+use crate::tables::{BlockInfo, CublasHandle, State};
+use crate::types::{Allocation, BlockId, PoolId, Request, SizePool, StreamId};
+
+/// What a request is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    /// A block of this pool, on a stream that is in no capture.
+    Block(PoolId),
+    /// A block in this capture. Unless the pool is the general one, the capture must be into it.
+    Captured(CaptureId, PoolId),
+    /// It serves every later graph too, so even in a capture it comes from the general pool.
+    Workspace(CublasHandle),
+}
+
+/// Serves a request from a cache or an idle block, if there is one.
+#[inline(always)]
+pub(crate) fn allocate(
+    heap: &mut Heap,
+    request: Request,
+    purpose: Purpose,
+) -> Result<Option<Allocation>> {
+    match purpose {
+        Purpose::Block(PoolId::GENERAL) => Ok(allocate_cached(heap, request)),
+        _ => allocate_with(heap, request, purpose, allocate_cached),
+    }
+}
+
+/// The same with no regard for the policy, for a request that would otherwise wait for the executor.
+pub(crate) fn allocate_any_free(
+    heap: &mut Heap,
+    request: Request,
+    purpose: Purpose,
+) -> Result<Option<Allocation>> {
+    allocate_with(heap, request, purpose, |heap, request| {
+        let request = Request { len: heap.memory.policy.rounded(request.bytes), ..request };
+        let target = placement::in_free_blocks(heap.memory.view(), request, SearchMode::Usual)?;
+        Some(occupy(heap, target, request))
+    })
+}
+
+/// [`allocate`] for a request that has its pool. It calls no driver, but at a takeover.
+#[inline(always)]
+pub(crate) fn allocate_cached(heap: &mut Heap, request: Request) -> Option<Allocation> {
+    let view = heap.memory.view();
+    let request @ Request { pool, stream, len, .. } = placement::sized(view, request);
+    let fit = view.blocks.free().best_fit(pool, stream, len)?;
+    if fit.is_idle() && pool == SizePool::GENERAL_LARGE && !view.usage.is_alone(stream) {
+        return allocate_beside_others(heap, request);
+    }
+    if !placement::is_plain(view, request) {
+        return allocate_in(heap, pool, request, SearchMode::Usual);
+    }
+    let block = heap.memory.blocks.allocate_start(fit, request);
+    Some(count_allocation(heap, block, stream))
+}
+
+#[inline(always)]
+pub(crate) fn free(heap: &mut Heap, id: BlockId) {
+    let (block, table) = (heap.memory.blocks.info(id), &heap.streams.table);
+    match block.tag.state {
+        State::Live(stream)
+            if !block.tag.pool.is_named()
+                && heap.captures.open().is_empty()
+                && !table.is_thread_bound(stream) =>
+        {
+            heap.memory.count_free(block, stream, || table.handle(stream));
+            heap.memory.count_completion(block, || table.handle(stream));
+            let cached = fences::newly_cached(heap, stream);
+            heap.memory.blocks.deactivate(block, cached);
+            stream_life::leave(heap, stream);
+        }
+        _ => free_after(heap, id, Vec::new()),
+    }
+}
+
+/// The free that may need fences. `foreign` are behind uses on streams that we don't know.
+#[cold]
+pub(crate) fn free_after(heap: &mut Heap, id: BlockId, foreign: Vec<Fence>) {
+    let Some(owner) = heap.blocks().state(id).owner() else {
+        return debug_assert!(false, "a block can be freed only once");
+    };
+    free::free_block(heap, id, owner, foreign);
+    stream_life::leave(heap, owner);
+}
+
+/// Gives a request the pool that its purpose calls for.
+pub(super) fn direct(heap: &mut Heap, request: Request, purpose: Purpose) -> Result<Request> {
+    match purpose {
+        Purpose::Block(PoolId::GENERAL) | Purpose::Workspace(_) => Ok(request),
+        Purpose::Block(pool) => {
+            heap.pools().require_awake(pool)?;
+            heap.memory.pools.mark_used(pool);
+            Ok(request.for_part(pool.ordinary()))
+        }
+        Purpose::Captured(capture, wanted) => {
+            match captured::join(heap, request.stream, capture)? {
+                pool if [PoolId::GENERAL, pool].contains(&wanted) => {
+                    Ok(request.for_part(pool.captured()))
+                }
+                _ => Err(Error::Capture("the stream is being captured into another pool")),
+            }
+        }
+    }
+}
+
+/// Notes what a new block is for, and gives the one that the caller gets.
+pub(super) fn deliver(
+    heap: &mut Heap,
+    request: Request,
+    purpose: Purpose,
+    new: Allocation,
+) -> Allocation {
+    match purpose {
+        Purpose::Block(_) => {}
+        Purpose::Captured(..) => heap.captures.add_fresh(request.pool.id(), new.id),
+        Purpose::Workspace(handle) => {
+            let kept = heap.workspaces.insert(request.stream, handle, new);
+            if kept.id != new.id {
+                // Another thread made one while this one was in the driver.
+                free(heap, new.id);
+                return kept;
+            }
+            heap.recorder().count_workspace(request.bytes as isize);
+            // A workspace must not keep a dead stream. The caller's handle is still a user.
+            heap.streams.table.remove_user(request.stream);
+        }
+    }
+    new
+}
+
+#[cold]
+pub(super) fn allocate_in(
+    heap: &mut Heap,
+    pool: SizePool,
+    request: Request,
+    mode: SearchMode,
+) -> Option<Allocation> {
+    let target = placement::in_pool(heap.memory.view(), pool, request, mode)?;
+    Some(occupy(heap, target, request))
+}
+
+/// Makes a block of a target that lacks no memory.
+pub(super) fn occupy(heap: &mut Heap, target: Target, request: Request) -> Allocation {
+    let claim = heap.memory.blocks.claim(target.near, target.span);
+    let id = heap.memory.blocks.allocate(claim, request);
+    count_allocation(heap, heap.blocks().info(id), request.stream)
+}
+
+/// Counts a block that has just become live.
+#[inline(always)]
+pub(super) fn count_allocation(heap: &mut Heap, block: BlockInfo, stream: StreamId) -> Allocation {
+    heap.memory.count_allocation(block, stream, || heap.streams.table.handle(stream));
+    heap.streams.table.add_user(stream);
+    Allocation { id: block.id, address: block.span.start }
+}
+
+#[inline(never)]
+fn allocate_with(
+    heap: &mut Heap,
+    request: Request,
+    purpose: Purpose,
+    place: impl FnOnce(&mut Heap, Request) -> Option<Allocation>,
+) -> Result<Option<Allocation>> {
+    if let Purpose::Workspace(handle) = purpose
+        && let Some(workspace) = heap.workspaces.get(request.stream, handle)
+    {
+        return Ok(Some(workspace));
+    }
+    let request = direct(heap, request, purpose)?;
+    Ok(place(heap, request).map(|new| deliver(heap, request, purpose, new)))
+}
+
+/// The best fit is a large idle block, and another stream may want it too.
+#[cold]
+fn allocate_beside_others(
+    heap: &mut Heap,
+    request @ Request { stream, .. }: Request,
+) -> Option<Allocation> {
+    // A stream that takes over from another first collects the caches, so that it starts from whole
+    // blocks and not from the scraps between them. That closes the streams that have no user.
+    if heap.memory.usage.due_takeover(stream).is_some_and(|last| fences::has_cache(heap, last))
+        && heap.streams.table.users(stream) > 0
+        && !heap.are_fences_paused
+    {
+        heap.memory.usage.note_takeover();
+        // What the driver won't say now, the slow path asks again.
+        let _ = stream_life::collect_all(heap, None);
+    }
+    heap.memory.usage.note_taker(stream, fences::has_cache(heap, stream));
+    let must_use_cache = placement::must_use_cache(heap.memory.view(), request);
+    let mode = if must_use_cache { SearchMode::CacheFirst } else { SearchMode::Usual };
+    allocate_in(heap, request.pool, request, mode)
+}

@@ -1,0 +1,261 @@
+//! Blocks and chunks together: each change to one of their tables is made to all that it concerns.
+
+use crate::backing::{Mapping, Release};
+use crate::placement::{FreeChunk, Policy, Usage, View};
+use crate::snapshot::Action;
+use crate::tables::{
+    BlockInfo, BlockMap, Chunk, ChunkTable, Edit, Physical, PoolBytes, PoolTable, Recorder, State,
+};
+use crate::types::{BlockId, ChunkId, InactiveSplit, PoolPart, ReservationId, SizePool, StreamId};
+use crate::units::Span;
+
+/// The addresses that have memory in the block map are just those of the chunks, and the pools' sums
+/// and the statistics are those of both. It knows nothing of streams' work.
+pub(super) struct Memory {
+    pub blocks: BlockMap,
+    pub chunks: ChunkTable,
+    pub pools: PoolTable,
+    pub policy: Policy,
+    pub usage: Usage,
+    pub recorder: Recorder,
+    /// What has left the tables, in order, for the executor to give back to the driver.
+    pub releases: Vec<Release>,
+}
+
+impl Memory {
+    pub fn new(policy: Policy) -> Self {
+        let (blocks, chunks, pools, usage, recorder, releases) = Default::default();
+        Self { blocks, chunks, pools, policy, usage, recorder, releases }
+    }
+
+    #[inline(always)]
+    pub fn view(&self) -> View<'_> {
+        let Self { blocks, chunks, pools, policy, usage, .. } = self;
+        View { blocks, chunks, pools, policy, usage }
+    }
+
+    /// The block has just become live. `handle` gives that of its stream, here and below.
+    #[inline(always)]
+    pub fn count_allocation(
+        &mut self,
+        block: BlockInfo,
+        stream: StreamId,
+        handle: impl FnOnce() -> u64,
+    ) {
+        self.count_live(block, stream, true);
+        self.count_active(block, true);
+        self.recorder.history.note_block(Action::Alloc, block.record(), handle);
+    }
+
+    /// Its owner has freed the block, which is awake.
+    #[inline(always)]
+    pub fn count_free(&mut self, block: BlockInfo, stream: StreamId, handle: impl FnOnce() -> u64) {
+        self.count_live(block, stream, false);
+        self.recorder.history.note_block(Action::FreeRequested, block.record(), handle);
+    }
+
+    /// The block, which is awake, is about to become reusable.
+    #[inline(always)]
+    pub fn count_completion(&mut self, block: BlockInfo, handle: impl FnOnce() -> u64) {
+        self.count_active(block, false);
+        self.recorder.history.note_block(Action::FreeCompleted, block.record(), handle);
+    }
+
+    #[inline(always)]
+    pub fn count_live(&mut self, block: BlockInfo, stream: StreamId, is_live: bool) {
+        self.usage.count_live(stream, block.span.len(), is_live);
+        self.recorder.count_live(block.record(), is_live);
+        if block.tag.pool.is_named() {
+            self.count_live_in_pool(block.tag.pool, block.span.len(), if is_live { 1 } else { -1 });
+        }
+    }
+
+    #[inline(always)]
+    pub fn count_active(&mut self, block: BlockInfo, is_active: bool) {
+        let BlockInfo { span, tag, is_free_beside, .. } = block;
+        let split = self.chunks.count_block(tag.reservation, span, is_active, is_free_beside);
+        self.recorder.count_active(block.record(), split, is_active);
+        if tag.pool.is_named() {
+            self.count_active_in_pool(block.id, split, if is_active { 1 } else { -1 });
+        }
+    }
+
+    /// Adds a reservation or a fallback segment, and gives its one block.
+    pub fn add_reservation(&mut self, span: Span, pool: SizePool, state: State) -> BlockId {
+        let id = self.blocks.add_reservation(span, pool, state);
+        self.chunks.add_reservation(self.blocks.tag(id).reservation, span, self.policy.granule());
+        id
+    }
+
+    /// A reservation that is all hole has nothing in it, or is a fallback segment that has gone.
+    pub fn remove_empty_reservations(&mut self) {
+        let holes =
+            self.pools.stream_ordered().flat_map(|it| self.blocks.free().holes(it).at_least(0));
+        for hole in Vec::from_iter(holes.filter(|hole| self.blocks.fills_reservation(hole.id))) {
+            let reservation = self.blocks.tag(hole.id).reservation;
+            self.blocks.remove_reservation(reservation);
+            self.chunks.remove_reservation(reservation);
+            self.releases.extend(self.policy.granule().map(|_| Release::Reservation(hole.span())));
+        }
+    }
+
+    /// Hands a whole reservation to a part of another pool, or to another part of its own.
+    pub fn transfer(&mut self, reservation: ReservationId, to: PoolPart) {
+        let (from, bytes) = (self.pool_of(reservation), self.bytes_in(reservation));
+        self.pools.change_bytes(from.part(), bytes.times(-1));
+        self.pools.change_bytes(to, bytes);
+        self.recorder.set_kept(self.pools.kept().held);
+        if from.id() != to.id() {
+            self.recorder.count_in_pool(to.id(), |stats| stats.reserved_bytes.change(bytes.held));
+        }
+        self.blocks.transfer(reservation, to.sized(from.class()));
+    }
+
+    pub fn add_chunk(
+        &mut self,
+        reservation: ReservationId,
+        span: Span,
+        physical: Physical,
+    ) -> ChunkId {
+        let id = self.chunks.insert(reservation, span, physical);
+        self.count_chunk(id, true);
+        id
+    }
+
+    /// Gives up free chunks, and makes holes of their addresses.
+    pub fn release(&mut self, chunks: &[FreeChunk]) {
+        let holes = self.runs(chunks.iter().copied());
+        for chunk in chunks {
+            self.evict(chunk.id);
+            self.chunks.remove(chunk.id);
+        }
+        self.blocks.apply(holes.map(|(near, span)| Edit { near, span, state: State::Hole }));
+    }
+
+    /// Gives up a chunk's memory, and keeps its place.
+    pub fn evict(&mut self, id: ChunkId) {
+        let (mapping, class) =
+            (self.mapping(id), self.pool_of(self.chunks[id].reservation).class());
+        self.releases.push(match self.chunks[id].physical {
+            Physical::Chunk(handle, _) => Release::Chunk(mapping, handle, class),
+            Physical::Segment(_) => Release::Segment(mapping, class),
+            Physical::Evicted => return,
+        });
+        self.count_chunk(id, false);
+        self.chunks.set_physical(id, Physical::Evicted);
+    }
+
+    /// Turns stale addresses, which no work uses any more, into a hole. They hold no memory, so their
+    /// unmapping can wait for the next growth or trim.
+    pub fn release_stale(&mut self, id: BlockId) {
+        let reservation = self.blocks.tag(id).reservation;
+        for span in self.chunks.take_stale_within(self.blocks.span(id)) {
+            self.releases.push(Release::Stale(self.mapping_at(reservation, span)));
+        }
+        self.blocks.set_state(id, State::Hole);
+    }
+
+    /// A chunk's pool has gained its memory at the addresses that it has now, or is about to lose it.
+    pub fn count_chunk(&mut self, id: ChunkId, is_new: bool) {
+        let Chunk { span, reservation, .. } = self.chunks[id];
+        let (pool, held) =
+            (self.pool_of(reservation), span.len() as isize * if is_new { 1 } else { -1 });
+        self.pools.change_bytes(pool.part(), PoolBytes { held, ..PoolBytes::default() });
+        self.recorder.count_chunk(pool, span, self.chunks.surroundings(id), is_new);
+        self.recorder.count_in_pool(pool.id(), |stats| stats.reserved_bytes.change(held));
+        self.recorder.set_kept(self.pools.kept().held);
+    }
+
+    pub fn pool_of(&self, reservation: ReservationId) -> SizePool {
+        self.blocks.pool(self.blocks.reservation(reservation).lowest)
+    }
+
+    /// Lowest first.
+    pub fn chunks_in(&self, reservation: ReservationId) -> impl Iterator<Item = ChunkId> {
+        self.chunks.within(self.blocks.reservation(reservation).span)
+    }
+
+    /// The same, but for those that have been evicted.
+    pub fn resident_in(&self, reservation: ReservationId) -> impl Iterator<Item = ChunkId> {
+        self.chunks_in(reservation).filter(|&id| self.chunks[id].is_resident())
+    }
+
+    /// Lowest first.
+    pub fn active_in(&self, reservation: ReservationId) -> impl Iterator<Item = BlockId> {
+        let all = self.blocks.from(self.blocks.reservation(reservation).lowest);
+        all.filter(|&id| self.blocks.state(id).is_active())
+    }
+
+    pub fn bytes_in(&self, reservation: ReservationId) -> PoolBytes {
+        let chunks = || self.resident_in(reservation).map(|id| self.chunks[id]);
+        let is_awake = !self.pools.is_asleep(self.pool_of(reservation).id());
+        let active = self.active_in(reservation).filter(|_| is_awake);
+        PoolBytes {
+            held: chunks().map(|chunk| chunk.span.len() as isize).sum(),
+            active: active.map(|id| self.blocks.span(id).len() as isize).sum(),
+            inactive_split: chunks().map(|chunk| chunk.inactive_split_bytes() as isize).sum(),
+        }
+    }
+
+    pub fn mapping(&self, id: ChunkId) -> Mapping {
+        let Chunk { span, reservation, physical, .. } = self.chunks[id];
+        self.mapping_at(
+            reservation,
+            if let Physical::Segment(whole) = physical { whole } else { span },
+        )
+    }
+
+    /// Every mapping that has not been given up, in no order.
+    pub fn mappings(&self) -> Vec<Mapping> {
+        let of_reservation = |id| {
+            let stale = self.chunks.stale_within(self.blocks.reservation(id).span);
+            let own = self.resident_in(id).map(|chunk| self.mapping(chunk));
+            own.chain(stale.map(move |span| self.mapping_at(id, span)))
+        };
+        self.blocks.reservations().flat_map(of_reservation).collect()
+    }
+
+    /// The addresses of the chunks, with those that touch made one span. Each has a block near it.
+    pub fn runs<I: Iterator<Item = FreeChunk>>(
+        &self,
+        chunks: I,
+    ) -> impl Iterator<Item = (BlockId, Span)> + use<I> {
+        let mut runs = Vec::from_iter(chunks);
+        runs.sort_unstable_by_key(|chunk| chunk.span);
+        runs.dedup_by(|upper, lower| {
+            let [low, high] = [lower.id, upper.id].map(|id| self.chunks[id].reservation);
+            let touch = low == high && lower.span.end == upper.span.start;
+            if touch {
+                lower.span.end = upper.span.end;
+            }
+            touch
+        });
+        runs.into_iter().map(|run| (run.near, run.span))
+    }
+
+    fn mapping_at(&self, id: ReservationId, span: Span) -> Mapping {
+        Mapping {
+            span,
+            pool: self.pool_of(id).id(),
+            reservation: self.blocks.reservation(id).span.start,
+        }
+    }
+
+    #[cold]
+    fn count_live_in_pool(&mut self, pool: SizePool, len: usize, sign: isize) {
+        self.pools.change_live(pool.id(), sign * len as isize);
+        self.recorder.count_in_pool(pool.id(), |stats| {
+            stats.allocation.change(sign);
+            stats.allocated_bytes.change(sign * len as isize);
+        });
+    }
+
+    #[cold]
+    fn count_active_in_pool(&mut self, id: BlockId, split: InactiveSplit, sign: isize) {
+        let (pool, requested) = (self.blocks.pool(id), self.blocks.requested(id) as isize);
+        let active = self.blocks.span(id).len() as isize;
+        let bytes = PoolBytes { held: 0, active, inactive_split: split.bytes };
+        self.pools.change_bytes(pool.part(), bytes.times(sign));
+        self.recorder.count_in_pool(pool.id(), |it| it.requested_bytes.change(sign * requested));
+    }
+}

@@ -1,0 +1,161 @@
+//! The order in which dearer and dearer means are tried for a request that has missed.
+
+use super::executor::Executor;
+use super::retry::{Progress, unless_short};
+use super::{pools, trim};
+use crate::driver::{ChunkFlags, Outcome};
+use crate::error::Result;
+use crate::heap::fast_path::{self, Purpose};
+use crate::heap::state::Heap;
+use crate::heap::{fences, stream_life, waits};
+use crate::placement::{self, Conditions, SearchMode};
+use crate::stats::SizeClass;
+use crate::types::{Allocation, Request};
+
+/// One try for a request that the fast path could not serve.
+pub(crate) fn attempt(
+    executor: &mut Executor<'_>,
+    request: Request,
+    purpose: Purpose,
+) -> Result<Progress<Allocation>> {
+    let request = fast_path::direct(executor, request, purpose)?;
+    Ok(match place(executor, request)? {
+        Progress::Done(new) => Progress::Done(fast_path::deliver(executor, request, purpose, new)),
+        blocked => blocked,
+    })
+}
+
+fn place(executor: &mut Executor<'_>, request: Request) -> Result<Progress<Allocation>> {
+    executor.memory.usage.note_miss();
+    let request @ Request { bytes, stream, pool, .. } =
+        placement::sized(executor.memory.view(), request);
+    if !placement::can_ever_fit(executor.memory.view(), request) {
+        return Err(executor.out_of_memory(bytes, Some(stream), pool.id()));
+    }
+    stream_life::collect_all(executor, Some(stream))?;
+    let mode = choose_mode(executor, request)?;
+    if let Some(new) = in_free_blocks(executor, request, mode) {
+        return Ok(Progress::Done(new));
+    }
+
+    if executor.memory.policy.granule().is_none() {
+        // A segment can't be made of idle ones, so they go first.
+        trim::collect_garbage(executor, stream, request.len);
+    }
+    let grown = unless_short(grow(executor, request, mode))?;
+    let Some((new, has_created)) = grown else {
+        // The small pool is not worth a wait for a mid-size block.
+        let request = request.for_part(pool.part());
+        let new = in_free_blocks(executor, request, SearchMode::Usual);
+        return new.map_or_else(|| when_short(executor, request), |new| Ok(Progress::Done(new)));
+    };
+    let in_use = executor.memory.view().in_use();
+    executor.memory.usage.note_in_use(in_use);
+    trim::collect_garbage(executor, stream, 0);
+    // A fence breaks a cache up, so there is none until the others' memory has been missed.
+    if has_created {
+        let keeps_cache = !placement::has_unmovable_cache(executor.memory.view(), request);
+        fences::fence_caches(executor, keeps_cache.then_some(stream));
+    }
+    Ok(Progress::Done(new))
+}
+
+fn when_short(executor: &mut Executor<'_>, request: Request) -> Result<Progress<Allocation>> {
+    let Request { bytes, stream, pool, .. } = request;
+    executor.was_short = true;
+    let only = is_short_by_own_limit(executor, request)?.then(|| pool.id());
+    fences::collect(executor, stream)?;
+    if executor.may_wait
+        && let Some(fence) = waits::next_fence(executor, stream, only)?
+    {
+        return Ok(Progress::Blocked(fence));
+    }
+
+    // Every free block that waiting can help is idle now, and merged with its neighbours.
+    if let Some(new) = in_free_blocks(executor, request, SearchMode::Usual) {
+        return Ok(Progress::Done(new));
+    }
+    trim::release_idle(executor, only, 0)?;
+    let grown = unless_short(grow(executor, request, SearchMode::LastResort))?.map(|(new, _)| new);
+    // A small block in the large pool may pin a lot, which is still better than failing.
+    let large = pool.part().sized(SizeClass::Large);
+    let new = grown.or_else(|| fast_path::allocate_in(executor, large, request, SearchMode::Usual));
+    new.map(Progress::Done).ok_or_else(|| executor.out_of_memory(bytes, Some(stream), pool.id()))
+}
+
+fn choose_mode(heap: &mut Heap, request @ Request { stream, .. }: Request) -> Outcome<SearchMode> {
+    heap.memory.usage.note_taker(stream, fences::has_cache(heap, stream));
+    if heap.streams.is_busy_alone(stream) {
+        // Under barriers, a stream's own work would keep the others' caches from it. It is given
+        // those that wait for nothing else.
+        let others =
+            heap.streams.table.ids().filter(|&it| it != stream && heap.streams.is_covered(it));
+        // Each merges only with the stream's own blocks, so the ids of the rest stay valid.
+        for block in placement::other_streams_blocks(heap.memory.view(), request, others) {
+            let state = fences::spare_state(heap, request);
+            heap.memory.blocks.set_state(block, state);
+        }
+    }
+    if placement::must_use_cache(heap.memory.view(), request) {
+        // If it is idle, it is in nobody's way.
+        fences::collect(heap, stream)?;
+    }
+    let can_move = heap.memory.policy.granule().is_some();
+    let is_cache_first = can_move && placement::must_use_cache(heap.memory.view(), request);
+    Ok(if is_cache_first { SearchMode::CacheFirst } else { SearchMode::Usual })
+}
+
+fn in_free_blocks(heap: &mut Heap, request: Request, mode: SearchMode) -> Option<Allocation> {
+    let target = placement::in_free_blocks(heap.memory.view(), request, mode)?;
+    Some(fast_path::occupy(heap, target, request))
+}
+
+/// Gives the block, and whether memory was created for it. `None` if there is not enough memory.
+fn grow(
+    executor: &mut Executor<'_>,
+    request: Request,
+    mode: SearchMode,
+) -> Outcome<Option<(Allocation, bool)>> {
+    pools::with_flags_that_work(executor, request.pool.id(), |executor, flags| {
+        for is_second_try in [false, true] {
+            let conditions = Conditions { is_second_try, ..ask(executor, request, mode, flags)? };
+            let Some(plan) = placement::plan_growth(executor.memory.view(), request, conditions)
+            else {
+                break;
+            };
+            let creates_memory = plan.creates_memory();
+            if let Some(new) = executor.execute(plan, request, flags)? {
+                return Ok(Some((new, creates_memory)));
+            }
+        }
+        Ok(None)
+    })
+}
+
+/// Asks the driver what is free, and polls the request's own stream if its chunks could move.
+fn ask(
+    executor: &mut Executor<'_>,
+    Request { stream, pool, .. }: Request,
+    mode: SearchMode,
+    flags: ChunkFlags,
+) -> Outcome<Conditions> {
+    let ceiling = executor.ceiling(mode)?;
+    let can_move = executor.memory.policy.granule().is_some() && !pool.part().is_captured();
+    Ok(Conditions {
+        mode,
+        held: executor.held(),
+        ceiling,
+        reserved: executor.backing().ledger.reserved(),
+        flags,
+        is_stream_idle: can_move && fences::poll(executor, stream)?,
+        has_fences: !executor.streams.queue(stream).is_empty(),
+        is_second_try: false,
+    })
+}
+
+/// If so, the other pools and their streams can't help, and are left alone.
+fn is_short_by_own_limit(executor: &mut Executor<'_>, request: Request) -> Outcome<bool> {
+    let most_needed = request.padded_len() + 2 * executor.backing().kind.granule().unwrap_or(0);
+    Ok(executor.pools().allowance(request.pool.id()) < most_needed
+        && executor.ceiling(SearchMode::Usual)? >= executor.held() + most_needed)
+}

@@ -1,0 +1,257 @@
+//! The heap's two locks, and carrying out a plan.
+
+use std::ops::{Deref, DerefMut};
+use std::panic;
+use std::sync::Arc;
+
+use crate::backing::{Backing, Caller, Kind, Release};
+use crate::driver::{Attribute, ChunkFlags, Device, Outcome};
+use crate::error::{DriverError, Error};
+use crate::heap::growth::Growth;
+use crate::heap::state::Heap;
+use crate::heap::{fast_path, fences, inspect, waits};
+use crate::placement::{self, FreeChunk, Plan, SearchMode, Target};
+use crate::settings::Settings;
+use crate::sync::{Guard, Lock, SharedSlot, thread};
+use crate::tables::{Physical, State};
+use crate::types::{Allocation, PoolId, Request, StreamId};
+
+const USE: &str = "it used the allocator that it observes";
+const DROP: &str = "it dropped something of the allocator's, which is now leaked";
+
+/// One device's heap and backing. The backing's lock is taken first, and only for an [`Executor`].
+pub(crate) struct SharedHeap {
+    heap: Lock<Heap>,
+    backing: Lock<Backing>,
+    /// The thread that is inside an observer, and so has the backing's lock.
+    observing: SharedSlot<Caller>,
+}
+
+impl SharedHeap {
+    pub fn new(device: Arc<Device>, kind: Kind, settings: Settings) -> Self {
+        let granule = if let Kind::Vmm { granule } = kind { Some(granule) } else { None };
+        let (heap, backing) =
+            (Heap::new(device.clone(), granule, settings), Backing::new(device, kind));
+        let observing = backing.observers.caller.clone();
+        Self { heap: Lock::new(heap), backing: Lock::new(backing), observing }
+    }
+
+    /// It is never held for long.
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, Heap> {
+        self.heap.lock()
+    }
+
+    /// It waits for the driver calls of another thread's executor. An observer is unwound instead,
+    /// since it would wait for itself.
+    pub fn executor(&self) -> Executor<'_> {
+        self.try_executor().unwrap_or_else(|| {
+            self.stop_observer();
+            self.executor_with(self.backing.lock())
+        })
+    }
+
+    pub fn try_executor(&self) -> Option<Executor<'_>> {
+        self.backing.try_lock().map(|backing| self.executor_with(backing))
+    }
+
+    /// For a destructor, which must not unwind. With `None`, what it would give back is leaked.
+    pub fn executor_for_drop(&self) -> Option<Executor<'_>> {
+        (!self.is_observing(DROP)).then(|| self.executor())
+    }
+
+    /// Unwinds a thread that is inside an observer. That is caught where the observer was called.
+    pub fn stop_observer(&self) {
+        if self.is_observing(USE) {
+            panic::resume_unwind(Box::new(USE));
+        }
+    }
+
+    fn executor_with<'a>(&'a self, backing: Guard<'a, Backing>) -> Executor<'a> {
+        let (lock, heap) = (&self.heap, Some(self.lock()));
+        Executor { lock, heap, backing, was_short: false, may_wait: true }
+    }
+
+    fn is_observing(&self, offence: &'static str) -> bool {
+        let mut caller = self.observing.lock();
+        let own = caller.as_mut().filter(|caller| caller.thread == thread::current().id());
+        own.map(|caller| caller.offence.get_or_insert(offence)).is_some()
+    }
+}
+
+impl Drop for SharedHeap {
+    fn drop(&mut self) {
+        let (mut backing, mut heap) = (self.backing.lock(), self.heap.lock());
+        let has_memory = backing.ledger.held() > 0 || backing.has_imports();
+        // A context that is lost runs nothing any more.
+        let is_idle =
+            !has_memory || waits::finish_all_work(&mut heap).unwrap_or_else(DriverError::is_fatal);
+
+        let memory = &mut heap.memory;
+        let reservations = Vec::from_iter(memory.blocks.reservations());
+        let all = reservations
+            .iter()
+            .flat_map(|&it| memory.blocks.from(memory.blocks.reservation(it).lowest));
+        for stale in Vec::from_iter(all.filter(|&id| memory.blocks.state(id) == State::Stale)) {
+            memory.release_stale(stale);
+        }
+        for reservation in reservations {
+            Vec::from_iter(memory.chunks_in(reservation))
+                .into_iter()
+                .for_each(|it| memory.evict(it));
+            let span = memory.blocks.reservation(reservation).span;
+            memory.releases.extend(memory.policy.granule().map(|_| Release::Reservation(span)));
+        }
+        memory.releases.drain(..).for_each(|release| backing.release(release));
+        if !is_idle {
+            // A leak is better than taking memory from under a kernel, or breaking a capture.
+            backing.leak();
+        }
+    }
+}
+
+/// The right to call the driver for memory. It has both locks, and gives up the heap's for each call.
+///
+/// Other threads can then allocate from free blocks, free, and poll fences. So no block's id stays
+/// valid across such a call, unless the block is live or claimed.
+pub(crate) struct Executor<'a> {
+    lock: &'a Lock<Heap>,
+    /// `None` only inside [`Self::unlocked`].
+    heap: Option<Guard<'a, Heap>>,
+    backing: Guard<'a, Backing>,
+    /// Whether the usual means have not been enough for the request.
+    pub(super) was_short: bool,
+    /// Whether the request may still end its try to wait for a fence.
+    pub(super) may_wait: bool,
+}
+
+impl Executor<'_> {
+    pub fn backing(&self) -> &Backing {
+        &self.backing
+    }
+
+    /// The physical bytes, with those that the driver has yet to take back.
+    pub fn held(&self) -> usize {
+        self.backing.ledger.held()
+    }
+
+    /// Runs `calls` without the heap's lock. All that the heap has given up so far is queued first.
+    pub fn unlocked<T>(&mut self, calls: impl FnOnce(&mut Backing) -> T) -> T {
+        let releases = std::mem::take(&mut self.memory.releases);
+        self.heap = None;
+        releases.into_iter().for_each(|release| self.backing.release(release));
+        let outcome = calls(&mut self.backing);
+        let (events, time) = self.backing.ledger.take_report();
+        self.heap.insert(self.lock.lock()).recorder().count_driver(events, time);
+        outcome
+    }
+
+    /// Gives back all that the heap has given up. What the driver refuses stays queued.
+    pub fn flush(&mut self) -> Outcome {
+        self.unlocked(Backing::flush)
+    }
+
+    /// The most that may be held now, once the memory that is queued has been given back.
+    pub(super) fn ceiling(&mut self, mode: SearchMode) -> Outcome<usize> {
+        let on_device = self.unlocked(|backing| {
+            if backing.queued_bytes() > 0 {
+                backing.flush()?;
+            }
+            // Where the host shares the memory, the driver may have more to give than it calls free.
+            if mode == SearchMode::LastResort && backing.device.has(Attribute::Integrated)? {
+                return Ok(usize::MAX);
+            }
+            Ok(backing.ledger.held() + backing.device.free_bytes()?)
+        })?;
+        Ok(self.memory.policy.capacity().min(on_device))
+    }
+
+    /// Carries out a plan, and gives the request's block unless it must be planned for again. After a
+    /// failure every live block is as it was.
+    pub(super) fn execute(
+        &mut self,
+        plan: Plan,
+        request: Request,
+        flags: ChunkFlags,
+    ) -> Outcome<Option<Allocation>> {
+        match plan {
+            Plan::Reserve { preferred, least, granule } => {
+                let span = self.unlocked(|backing| backing.reserve(preferred, least, granule))?;
+                self.memory.add_reservation(span, request.pool, State::Hole);
+                Ok(None)
+            }
+            Plan::Map(plan) => {
+                let growth = Growth::claim(self, plan, flags);
+                let (mapped, held) = self.unlocked(|backing| {
+                    (backing.map(&growth.steps, growth.owner), backing.ledger.held())
+                });
+                match mapped {
+                    Ok(handles) => Ok(Some(growth.commit(self, &handles, request, held))),
+                    Err(error) => {
+                        growth.undo(self);
+                        Err(error)
+                    }
+                }
+            }
+            Plan::AllocateSegment(len) => self.allocate_segment(len, request),
+            Plan::TakeSegment(target) => Ok(Some(self.take_segment(target, request))),
+        }
+    }
+
+    /// The error for a request that has failed. A waking has no stream.
+    pub fn out_of_memory(&mut self, bytes: usize, stream: Option<StreamId>, pool: PoolId) -> Error {
+        let device_free = self.unlocked(|backing| backing.device.free_bytes().ok());
+        inspect::out_of_memory(self, bytes, stream, pool, device_free).into()
+    }
+
+    fn allocate_segment(&mut self, len: usize, request: Request) -> Outcome<Option<Allocation>> {
+        let [whole, span] = self.unlocked(|backing| backing.allocate_segment(len, request.pool))?;
+        let state = fences::spare_state(self, request);
+        let memory = &mut self.memory;
+        let near = memory.add_reservation(span, request.pool, state);
+        let id =
+            memory.add_chunk(memory.blocks.tag(near).reservation, span, Physical::Segment(whole));
+        let Some(target) = placement::plan_in_new_segment(memory.view(), near, request) else {
+            memory.release(&[FreeChunk { id, span, near }]);
+            memory.remove_empty_reservations();
+            return Ok(None);
+        };
+        Ok(Some(fast_path::occupy(self, target, request)))
+    }
+
+    /// The pool's observers hear of the segment before any of it can be used.
+    fn take_segment(&mut self, target: Target, request: Request) -> Allocation {
+        let memory = &mut self.memory;
+        let reservation = memory.blocks.tag(target.near).reservation;
+        let claim = memory.blocks.claim(target.near, memory.blocks.span(target.near));
+        memory.transfer(reservation, request.pool.part());
+        let mappings = Vec::from_iter(memory.chunks_in(reservation).map(|it| memory.mapping(it)));
+        self.unlocked(|backing| backing.observers.announce_transferred(mappings));
+        self.memory.blocks.undo(claim);
+        fast_path::occupy(self, target, request)
+    }
+}
+
+/// A pool may have ended on the way. What the driver refuses stays queued.
+impl Drop for Executor<'_> {
+    fn drop(&mut self) {
+        let can_wait = |it: &Release| matches!(it, Release::Stale(_) | Release::Import(_));
+        if self.heap.as_ref().is_some_and(|heap| !heap.memory.releases.iter().all(can_wait)) {
+            let _ = self.flush();
+        }
+    }
+}
+
+impl Deref for Executor<'_> {
+    type Target = Heap;
+
+    fn deref(&self) -> &Heap {
+        self.heap.as_ref().expect("the lock is back")
+    }
+}
+
+impl DerefMut for Executor<'_> {
+    fn deref_mut(&mut self) -> &mut Heap {
+        self.heap.as_mut().expect("the lock is back")
+    }
+}

@@ -1,0 +1,15 @@
+//! All that may call the driver for memory or wait for the GPU. None of that holds the heap's lock.
+
+// Each imports only from those before it.
+
+pub(super) mod executor;
+
+pub(crate) mod observers;
+pub(crate) mod pools;
+pub(crate) mod sharing;
+pub(crate) mod trim;
+
+pub(crate) mod retry;
+
+pub(crate) mod allocate;
+pub(crate) mod sleep;

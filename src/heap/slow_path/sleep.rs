@@ -1,0 +1,220 @@
+//! A named pool that keeps its addresses and blocks, and gives up its memory.
+//!
+//! Its blocks keep their states, so frees, fences and holds go on as ever. A chunk is evicted only
+//! once its contents are safe, so a sleep that fails halfway has lost nothing.
+
+use super::executor::Executor;
+use super::retry::{Progress, unless_short};
+use super::{pools, trim};
+use crate::backing::{ChunkOwner, HostStore, MapStep};
+use crate::driver::{ChunkFlags, Direction, Outcome};
+use crate::error::{Error, Result};
+use crate::heap::memory::Memory;
+use crate::heap::state::Heap;
+use crate::heap::{stream_life, waits};
+use crate::placement::{self, SearchMode};
+use crate::snapshot::Action;
+use crate::tables::Physical;
+use crate::types::{BlockId, ChunkId, PoolId, ReservationId};
+use crate::units::{MIB, Span};
+
+/// The driver works on one batch's chunks while another's are copied. One takes some 5 ms to copy.
+const BATCH_BYTES: usize = 256 * MIB;
+
+/// Chunks of one reservation, lowest first.
+pub(crate) struct Batch {
+    reservation: ReservationId,
+    ids: Vec<ChunkId>,
+    pub spans: Vec<Span>,
+}
+
+/// From here on the pool serves nothing, and none of its chunks moves or goes by itself.
+pub(crate) fn begin(executor: &mut Executor<'_>, pool: PoolId) -> Result<()> {
+    executor.backing().kind.require_vmm("putting a pool to sleep")?;
+    if executor.pools().is_asleep(pool) {
+        return Ok(());
+    }
+    if !executor.captures.open().is_empty() {
+        return Err(Error::sleep_in_capture());
+    }
+    if executor.holds.exported().any(|(block, _)| executor.blocks().pool(block).id() == pool) {
+        let problem = "can't sleep while one of its blocks is exported";
+        return Err(Error::pool(&executor.pools()[pool].options.name, problem));
+    }
+    // The wait that follows then ends the old mappings of its chunks too.
+    waits::all_fences(executor, None)?;
+    set_asleep(executor, pool, true);
+    Ok(())
+}
+
+/// A sleeping pool's resident chunks whose contents matter, and its others. Its work has run.
+pub(crate) fn chunks_to_evict(heap: &mut Heap, pool: PoolId) -> Outcome<[Vec<Batch>; 2]> {
+    stream_life::collect_all(heap, None)?;
+    let (memory, mut both) = (&heap.memory, [Vec::new(), Vec::new()]);
+    for reservation in reservations_of(memory, pool) {
+        for (all, here) in both.iter_mut().zip(placement::split_by_use(memory.view(), reservation))
+        {
+            let resident =
+                here.iter().map(|it| it.id).filter(|&id| memory.chunks[id].is_resident());
+            all.extend(batches(memory, reservation, resident));
+        }
+    }
+    Ok(both)
+}
+
+/// Gives up chunks of a sleeping pool. What the driver refuses stays queued.
+pub(crate) fn evict(executor: &mut Executor<'_>, batch: &Batch) -> Outcome {
+    batch.ids.iter().for_each(|&id| executor.memory.evict(id));
+    let outcome = executor.flush();
+    let (in_use, held) = (executor.memory.view().in_use(), executor.held());
+    executor.memory.usage.reset_peaks(in_use, held);
+    outcome
+}
+
+/// Puts memory behind all that a sleeping pool needs, or behind none of it, and queues the copies of
+/// its contents.
+pub(crate) fn restore(
+    executor: &mut Executor<'_>,
+    pool: PoolId,
+    store: Option<&HostStore>,
+) -> Result<Progress<Vec<Batch>>> {
+    stream_life::collect_all(executor, None)?;
+    let memory = &mut executor.memory;
+    if !memory.pools.is_kept(pool.ordinary()) {
+        trim::forget_evicted(memory, pool);
+    }
+    let batches = Vec::from_iter(
+        reservations_of(memory, pool).flat_map(|it| batches(memory, it, evicted_in(memory, it))),
+    );
+    let needed: usize = batches.iter().flat_map(|it| &it.spans).map(|it| it.len()).sum();
+    let in_use = memory.view().in_use() + needed;
+    if in_use > memory.policy.capacity() && needed > 0 {
+        return Err(executor.out_of_memory(needed, None, PoolId::GENERAL));
+    }
+
+    let attempt = |executor: &mut Executor<'_>, most: usize| {
+        trim::release_idle(executor, None, most.saturating_sub(needed))?;
+        unless_short(pools::with_flags_that_work(executor, pool, |executor, flags| {
+            let fits =
+                needed <= executor.ceiling(SearchMode::LastResort)?.saturating_sub(executor.held());
+            fits.then(|| map_again(executor, &batches, flags, store)).transpose()
+        }))
+    };
+    let ceiling = executor.ceiling(SearchMode::Usual)?;
+    let budget = executor.memory.view().budget(in_use, ceiling);
+    if attempt(executor, budget)?.is_none() {
+        executor.was_short = true;
+        if executor.may_wait
+            && let Some(fence) = waits::all_fences(executor, None)?.into_iter().next()
+        {
+            return Ok(Progress::Blocked(fence));
+        }
+        attempt(executor, 0)?
+            .ok_or_else(|| executor.out_of_memory(needed, None, PoolId::GENERAL))?;
+    }
+    Ok(Progress::Done(batches))
+}
+
+/// Undoes [`restore`], whose copies may still be running.
+pub(crate) fn evict_again(
+    executor: &mut Executor<'_>,
+    batches: &[Batch],
+    store: Option<&HostStore>,
+) {
+    if let Some(store) = store {
+        executor.unlocked(|backing| backing.wait_for_copies(store.stream.clone()));
+    }
+    batches.iter().for_each(|batch| _ = evict(executor, batch));
+}
+
+/// Makes the pool awake, unless it lacks a chunk. Says whether it is.
+pub(crate) fn end(heap: &mut Heap, pool: PoolId) -> bool {
+    let memory = &heap.memory;
+    let is_whole =
+        || reservations_of(memory, pool).all(|it| evicted_in(memory, it).next().is_none());
+    if memory.pools.is_asleep(pool) && is_whole() {
+        set_asleep(heap, pool, false);
+        let in_use = heap.memory.view().in_use();
+        heap.memory.usage.note_in_use(in_use);
+    }
+    !heap.pools().is_asleep(pool)
+}
+
+fn map_again(
+    executor: &mut Executor<'_>,
+    batches: &[Batch],
+    flags: ChunkFlags,
+    store: Option<&HostStore>,
+) -> Outcome {
+    let mut mapped = 0;
+    let outcome = batches.iter().try_for_each(|Batch { reservation, ids, spans }| {
+        let (pool, whole) = (
+            executor.memory.pool_of(*reservation),
+            executor.memory.blocks.reservation(*reservation),
+        );
+        let owner = ChunkOwner { pool, reservation: whole.span.start, flags };
+        let steps = Vec::from_iter(spans.iter().map(|&span| MapStep { span, chunk: None }));
+        let handles = executor.unlocked(|backing| backing.map(&steps, owner))?;
+        mapped += 1;
+        for (&id, handle) in ids.iter().zip(handles) {
+            executor.memory.chunks.set_physical(id, Physical::Chunk(handle, flags));
+            executor.memory.count_chunk(id, true);
+        }
+        store.map_or(Ok(()), |store| executor.unlocked(|_| store.copy(Direction::ToDevice, spans)))
+    });
+    outcome.inspect_err(|_| evict_again(executor, &batches[..mapped], store))
+}
+
+/// To the statistics and the history, each active block is freed at the sleep and allocated at the
+/// waking.
+fn set_asleep(heap: &mut Heap, pool: PoolId, is_asleep: bool) {
+    let active = reservations_of(&heap.memory, pool).flat_map(|it| heap.memory.active_in(it));
+    Vec::from_iter(active).into_iter().for_each(|id| count_sleeper(heap, id, !is_asleep));
+    heap.memory.pools.set_asleep(pool, is_asleep);
+}
+
+/// The blocks of a reservation must come from the lowest up.
+fn count_sleeper(Heap { memory, streams, holds, .. }: &mut Heap, id: BlockId, wakes: bool) {
+    let mut block = memory.blocks.info(id);
+    let (len, owner) =
+        (block.span.len() as isize * if wakes { 1 } else { -1 }, block.tag.state.owner());
+    // The neighbour that has fallen asleep already, or has yet to wake, is not counted.
+    block.is_free_beside[usize::from(wakes)] = true;
+    memory.count_active(block, wakes);
+    memory.recorder.count_sleeping(block.tag.pool.id(), -len);
+    match owner {
+        Some(owner) => memory.count_live(block, owner, wakes),
+        None => memory.recorder.count_pending(len),
+    }
+    let handle = owner.map_or_else(|| holds.handle(id), |owner| streams.table.handle(owner));
+    let actions = [
+        (Action::Alloc, wakes),
+        (Action::FreeRequested, wakes != owner.is_some()),
+        (Action::FreeCompleted, !wakes),
+    ];
+    for (action, _) in actions.into_iter().filter(|&(_, happens)| happens) {
+        memory.recorder.history.note_sleeper(action, block.record(), handle);
+    }
+}
+
+fn reservations_of(memory: &Memory, pool: PoolId) -> impl Iterator<Item = ReservationId> {
+    [pool.ordinary(), pool.captured()]
+        .into_iter()
+        .flat_map(|part| memory.blocks.reservations_in(part))
+}
+
+fn evicted_in(memory: &Memory, reservation: ReservationId) -> impl Iterator<Item = ChunkId> {
+    memory.chunks_in(reservation).filter(|&id| !memory.chunks[id].is_resident())
+}
+
+fn batches(
+    memory: &Memory,
+    reservation: ReservationId,
+    chunks: impl Iterator<Item = ChunkId>,
+) -> Vec<Batch> {
+    let (chunks, span) = (Vec::from_iter(chunks), |&id: &ChunkId| memory.chunks[id].span);
+    let window = |id: &ChunkId| span(id).start.align_down(BATCH_BYTES);
+    let runs = chunks.chunk_by(|low, high| window(low) == window(high));
+    runs.map(|ids| Batch { reservation, ids: ids.into(), spans: ids.iter().map(span).collect() })
+        .collect()
+}

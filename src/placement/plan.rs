@@ -1,0 +1,91 @@
+//! What placement is told, and what it answers.
+
+use crate::driver::ChunkFlags;
+use crate::types::{BlockId, ChunkId};
+use crate::units::Span;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum SearchMode {
+    Usual,
+    /// Leaves the idle blocks alone, unless the stream's own cache has too little to move.
+    CacheFirst,
+    /// Searches everywhere, and asks for as little as will do.
+    LastResort,
+}
+
+/// What the driver and the streams say at the moment of a miss.
+#[derive(Clone, Copy)]
+pub(crate) struct Conditions {
+    pub mode: SearchMode,
+    /// The physical bytes that are held.
+    pub held: usize,
+    /// The most that may be held now.
+    pub ceiling: usize,
+    /// The bytes of reserved addresses.
+    pub reserved: usize,
+    /// Those of new chunks.
+    pub flags: ChunkFlags,
+    /// Whether the request's stream has finished all its work.
+    pub is_stream_idle: bool,
+    /// Whether anything waits behind a fence on that stream.
+    pub has_fences: bool,
+    /// Whether the driver has given addresses for this request already.
+    pub is_second_try: bool,
+}
+
+/// Addresses for a request, made of holes and of free blocks that its stream may use.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    /// Any block of its reservation.
+    pub near: BlockId,
+    pub span: Span,
+    /// The bytes of holes in it.
+    pub missing: usize,
+}
+
+/// A chunk with no active block in it.
+#[derive(Clone, Copy)]
+pub(crate) struct FreeChunk {
+    pub id: ChunkId,
+    pub span: Span,
+    /// Any block of its reservation.
+    pub near: BlockId,
+}
+
+/// Puts memory behind the holes of a target.
+pub(crate) struct MapPlan {
+    pub target: Target,
+    /// These go first, to make room.
+    pub released: Vec<FreeChunk>,
+    /// Where each chunk goes, and which one moves there. With `None`, one is created.
+    pub maps: Vec<(Span, Option<FreeChunk>)>,
+    /// Whether queued work on the request's stream may still use the chunks that move.
+    pub moves_busy_chunks: bool,
+    /// What the chunks add beyond the target.
+    pub spare: Vec<Span>,
+}
+
+/// What to do for a request that no free block serves.
+pub(crate) enum Plan {
+    /// Reserve `preferred` bytes of addresses, or as few as `least`, and plan again.
+    Reserve {
+        preferred: usize,
+        least: usize,
+        granule: usize,
+    },
+    Map(MapPlan),
+    /// On the fallback, allocate a segment of this many bytes.
+    AllocateSegment(usize),
+    /// On the fallback, hand an idle segment of the general pool to the request's pool.
+    TakeSegment(Target),
+}
+
+impl Plan {
+    pub fn creates_memory(&self) -> bool {
+        match self {
+            Self::Map(plan) => plan.maps.iter().any(|(_, moved)| moved.is_none()),
+            Self::AllocateSegment(_) => true,
+            Self::Reserve { .. } | Self::TakeSegment(_) => false,
+        }
+    }
+}

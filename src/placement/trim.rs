@@ -1,0 +1,71 @@
+//! Choosing the chunks to give back, for a trim, a sleep or a shortage.
+
+use super::plan::FreeChunk;
+use super::view::View;
+use crate::types::{BlockId, ReservationId, SizePool, StreamId};
+use crate::units::Span;
+
+/// Idle chunks of `pools` that come to `excess` bytes, or all of them.
+pub(crate) fn plan_trim(
+    View { blocks, chunks, .. }: View<'_>,
+    pools: &[SizePool],
+    mut excess: usize,
+) -> Vec<FreeChunk> {
+    let idle = pools.iter().flat_map(|&pool| blocks.free().idle(pool).at_least(chunks.smallest()));
+    let mut idle = Vec::from_iter(idle);
+    // The largest free blocks are the most useful to keep.
+    idle.sort_unstable();
+    let free = idle.into_iter().flat_map(|block| {
+        chunks.within(block.span()).map(move |id| FreeChunk {
+            id,
+            span: chunks[id].span,
+            near: block.id,
+        })
+    });
+    let is_needed = |chunk: &FreeChunk| {
+        let was_over = excess > 0;
+        excess = excess.saturating_sub(chunk.span.len());
+        was_over
+    };
+    free.take_while(is_needed).collect()
+}
+
+/// Of a reservation's chunks, lowest first: those whose contents matter, and the rest.
+pub(crate) fn split_by_use(
+    View { blocks, chunks, .. }: View<'_>,
+    reservation: ReservationId,
+) -> [Vec<FreeChunk>; 2] {
+    let (whole, [mut used, mut unused]) =
+        (blocks.reservation(reservation), [Vec::new(), Vec::new()]);
+    let mut near = whole.lowest;
+    for id in chunks.within(whole.span) {
+        let span = chunks[id].span;
+        let has_block = blocks
+            .covering(near, span)
+            .inspect(|&it| near = it)
+            .any(|it| blocks.state(it).is_active());
+        let list = if has_block || chunks[id].has_graph_output { &mut used } else { &mut unused };
+        list.push(FreeChunk { id, span, near });
+    }
+    [used, unused]
+}
+
+/// The parts of the idle blocks, and of these streams' caches, that lie in chunks with no active
+/// block. Each comes with its block.
+pub(crate) fn in_unused_chunks(
+    View { blocks, chunks, pools, .. }: View<'_>,
+    streams: &[StreamId],
+) -> Vec<(BlockId, Span)> {
+    let free = blocks.free();
+    let indexes =
+        |pool| streams.iter().map(move |&it| free.cached(pool, it)).chain([free.idle(pool)]);
+    let awake = pools.stream_ordered().filter(|pool| !pools.is_asleep(pool.id()));
+    let parts = awake.flat_map(indexes).flat_map(|index| index.at_least(0)).filter_map(|block| {
+        let unused = chunks.under(block.span()).map(|id| chunks[id]);
+        let mut spans = unused.filter(|it| it.inactive_split_bytes() == 0).map(|it| it.span);
+        let first = spans.next()?;
+        let all = Span { end: spans.last().unwrap_or(first).end, ..first };
+        Some((block.id, all.overlap(block.span())?))
+    });
+    parts.collect()
+}

@@ -1,0 +1,27 @@
+//! All that placement may look at.
+
+use super::policy::Policy;
+use super::usage::Usage;
+use crate::tables::{BlockMap, ChunkTable, PoolTable};
+
+#[derive(Clone, Copy)]
+pub(crate) struct View<'a> {
+    pub blocks: &'a BlockMap,
+    pub chunks: &'a ChunkTable,
+    pub pools: &'a PoolTable,
+    pub policy: &'a Policy,
+    pub usage: &'a Usage,
+}
+
+impl View<'_> {
+    /// What no move could put to another use: live blocks, and what is kept in place.
+    pub fn in_use(self) -> usize {
+        self.usage.live() + self.pools.kept().free()
+    }
+
+    /// The physical bytes up to which creating a chunk is better than moving one, with `in_use` bytes
+    /// in use.
+    pub fn budget(self, in_use: usize, ceiling: usize) -> usize {
+        self.policy.budget(self.usage.peaks(), in_use).min(self.policy.short_of(ceiling))
+    }
+}

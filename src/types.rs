@@ -1,0 +1,207 @@
+//! The ids and plain values that the parts of the core pass to one another.
+
+use crate::interval_map::IntervalId;
+use crate::stats::SizeClass;
+use crate::units::{Address, BLOCK_ALIGN, MIB, Span};
+
+/// The largest request that a small pool serves.
+pub(crate) const SMALL_REQUEST: usize = MIB;
+
+/// Names a block, or any other range of a reservation, until it merges with the one below.
+pub(crate) type BlockId = IntervalId;
+
+/// Names a chunk from its creation to its release, wherever it moves and through a sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ChunkId(pub u32);
+
+/// Names a reservation, or a fallback segment, while it exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ReservationId(pub u32);
+
+/// A stream's slot. It is used again once nothing refers to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct StreamId(pub u32);
+
+/// Names a graph from the start of its capture. It is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct GraphId(pub u64);
+
+/// Counts the times that a stream's frees have been put behind a fence. Only compared for equality.
+pub(crate) type Epoch = u32;
+
+/// Names the general pool, or a named pool while it exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PoolId(pub u32);
+
+impl PoolId {
+    pub const GENERAL: Self = Self(0);
+
+    #[inline]
+    pub const fn ordinary(self) -> PoolPart {
+        PoolPart(2 * self.0)
+    }
+
+    #[inline]
+    pub fn captured(self) -> PoolPart {
+        PoolPart(2 * self.0 + 1)
+    }
+}
+
+/// What a pool's graphs have allocated from, or the rest of it. The two are apart because each
+/// launch writes to the first again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PoolPart(u32);
+
+impl PoolPart {
+    pub const GENERAL: Self = PoolId::GENERAL.ordinary();
+
+    #[inline]
+    pub fn id(self) -> PoolId {
+        PoolId(self.0 / 2)
+    }
+
+    #[inline]
+    pub fn is_captured(self) -> bool {
+        self.0 % 2 == 1
+    }
+
+    #[inline]
+    pub const fn sized(self, class: SizeClass) -> SizePool {
+        SizePool(2 * self.0 + class as u32)
+    }
+
+    pub fn size_pools(self) -> [SizePool; 2] {
+        [SizeClass::Small, SizeClass::Large].map(|class| self.sized(class))
+    }
+}
+
+/// The small or the large blocks of a part. They are apart so that a small block that lives long
+/// doesn't keep a large chunk from moving.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SizePool(u32);
+
+impl SizePool {
+    pub const GENERAL_LARGE: Self = PoolPart::GENERAL.sized(SizeClass::Large);
+
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+
+    #[inline]
+    pub fn part(self) -> PoolPart {
+        PoolPart(self.0 / 2)
+    }
+
+    #[inline]
+    pub fn id(self) -> PoolId {
+        self.part().id()
+    }
+
+    #[inline]
+    pub fn is_named(self) -> bool {
+        self.part() != PoolPart::GENERAL
+    }
+
+    #[inline]
+    pub fn class(self) -> SizeClass {
+        if self.0.is_multiple_of(2) { SizeClass::Small } else { SizeClass::Large }
+    }
+}
+
+/// How much a pool needs its memory to be RDMA-capable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rdma {
+    /// Where the driver won't have it, the pool goes on without.
+    Preferred,
+    /// Where the driver won't have it, that is an error.
+    Required,
+}
+
+/// What the maker of a named pool asks for.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct PoolOptions {
+    pub name: String,
+    pub is_exportable: bool,
+    pub rdma: Option<Rdma>,
+    pub is_kept: bool,
+    pub limit: Option<usize>,
+}
+
+/// A request whose figures have been checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Request {
+    /// What the caller asked for: not zero, and within the device's size.
+    pub bytes: usize,
+    /// The block's size, once placement has rounded it.
+    pub len: usize,
+    /// A power of two, from [`BLOCK_ALIGN`] to the device's size.
+    pub align: usize,
+    pub stream: StreamId,
+    pub pool: SizePool,
+}
+
+impl Request {
+    #[inline]
+    pub fn new(bytes: usize, align: usize, stream: StreamId) -> Self {
+        let pool = SizePool::GENERAL_LARGE;
+        Self { bytes, len: bytes, align, stream, pool }.for_part(PoolPart::GENERAL)
+    }
+
+    /// For the pool of `part` that its size belongs in.
+    #[inline]
+    pub fn for_part(self, part: PoolPart) -> Self {
+        let class = if self.bytes <= SMALL_REQUEST { SizeClass::Small } else { SizeClass::Large };
+        Self { pool: part.sized(class), ..self }
+    }
+
+    /// A free block of this size has room for the request wherever it starts.
+    #[inline]
+    pub fn padded_len(self) -> usize {
+        self.len + self.align - BLOCK_ALIGN
+    }
+}
+
+/// A live block.
+#[derive(Clone, Copy)]
+pub(crate) struct Allocation {
+    pub id: BlockId,
+    pub address: Address,
+}
+
+/// What is counted of an active block: one that is live, or freed and still held.
+#[derive(Clone, Copy)]
+pub(crate) struct BlockRecord {
+    pub id: BlockId,
+    pub span: Span,
+    pub pool: SizePool,
+    pub requested: usize,
+}
+
+/// What one active block adds to the free ranges that share a chunk with an active block.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct InactiveSplit {
+    pub bytes: isize,
+    pub ranges: isize,
+}
+
+/// Where a chunk lies in its reservation, for the addresses just below and above it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Surroundings {
+    pub is_reserved: [bool; 2],
+    pub is_mapped: [bool; 2],
+}
+
+/// A driver call that changed what the allocator holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum DriverEvent {
+    Reserved(usize),
+    Unreserved(usize),
+    Created(SizeClass, usize),
+    Released(SizeClass, usize),
+    /// Memory that went with its context.
+    Lost(SizeClass, usize),
+    Mapped,
+    Unmapped,
+}
