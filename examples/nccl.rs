@@ -4,11 +4,11 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::HashMap;
 use std::error::Error;
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaContext;
 use cuvmm::{Allocator, Contents, MappedRange, Observer, ObserverResult, Rdma, StreamAllocator};
@@ -35,47 +35,36 @@ macro_rules! nccl {
     }};
 }
 
-/// NCCL uses a registration only for a buffer that lies wholly inside it. So there is one for each
-/// run of chunks that touch.
+/// Keeps one registration for each chunk. One that spans chunks is not safe: a peer maps only the
+/// chunks under the first buffer that it meets there, and takes later buffers to be in those.
+///
+/// NCCL uses a registration only for a buffer that lies wholly inside it, and copies any other.
 struct Registrar {
     nccl: Arc<Nccl>,
-    chunks: BTreeSet<(u64, u64)>,
-    handles: BTreeMap<(u64, u64), usize>,
-}
-
-impl Registrar {
-    fn update(&mut self) -> Fallible {
-        let (nccl, chunks) = (&self.nccl, Vec::from_iter(self.chunks.iter().copied()));
-        let runs = chunks.chunk_by(|low, high| low.1 == high.0);
-        let runs = Vec::from_iter(runs.map(|run| (run[0].0, run[run.len() - 1].1)));
-        for (_, handle) in self.handles.extract_if(.., |run, _| !runs.contains(run)) {
-            nccl!(nccl, "ncclCommDeregister", nccl.communicator => usize, handle => usize);
-        }
-        for (start, end) in runs {
-            if let Entry::Vacant(place) = self.handles.entry((start, end)) {
-                let mut handle = 0;
-                nccl!(nccl, "ncclCommRegister", nccl.communicator => usize, start => u64, end - start => u64, &mut handle => *mut usize);
-                if handle == 0 {
-                    return Err("NCCL has registration turned off".into());
-                }
-                place.insert(handle);
-            }
-        }
-        let sizes = Vec::from_iter(self.handles.keys().map(|run| (run.1 - run.0) >> 20));
-        println!("  registered now, in MiB: {sizes:?}");
-        Ok(())
-    }
+    /// By the start of their chunks.
+    handles: Arc<Mutex<HashMap<u64, usize>>>,
 }
 
 impl Observer for Registrar {
     fn mapped(&mut self, range: &MappedRange) -> ObserverResult {
-        self.chunks.extend(range.chunks().map(|chunk| (chunk.start, chunk.end)));
-        self.update()
+        for Range { start, end } in range.chunks() {
+            let mut handle = 0;
+            nccl!(self.nccl, "ncclCommRegister", self.nccl.communicator => usize, start => u64,
+                end - start => u64, &mut handle => *mut usize);
+            if handle == 0 {
+                return Err("NCCL has registration turned off".into());
+            }
+            self.handles.lock().unwrap().insert(start, handle);
+        }
+        Ok(())
     }
 
     fn unmapping(&mut self, range: &MappedRange) -> ObserverResult {
-        self.chunks.retain(|chunk| !range.addresses().contains(&chunk.0));
-        self.update()
+        let mut handles = self.handles.lock().unwrap();
+        for handle in range.chunks().filter_map(|chunk| handles.remove(&chunk.start)) {
+            nccl!(self.nccl, "ncclCommDeregister", self.nccl.communicator => usize, handle => usize);
+        }
+        Ok(())
     }
 }
 
@@ -99,25 +88,33 @@ fn main() -> Fallible {
     nccl!(nccl, "ncclCommInitAll", &mut nccl.communicator => *mut usize, 1 => c_int, &0 => *const c_int);
     let nccl = Arc::new(nccl);
 
-    let allocator = Allocator::new(0)?;
+    // Large chunks let more buffers lie inside one.
+    let allocator = Allocator::builder().chunk_size(128 * MIB).build()?;
     let pool = allocator
         .pool("nccl")
         .exportable(true)
         .rdma(Rdma::Preferred)
         .keep_in_place(true)
         .build()?;
-    let (memory, (chunks, handles)) = (pool.on(&stream)?, Default::default());
-    let registration = pool.observe(Registrar { nccl: nccl.clone(), chunks, handles });
+    let (memory, handles) = (pool.on(&stream)?, Arc::default());
+    let registration =
+        pool.observe(Registrar { nccl: nccl.clone(), handles: Arc::clone(&handles) });
+    let report = |step| {
+        let (count, chunks) = (handles.lock().unwrap().len() as u64, allocator.stats().chunks);
+        assert_eq!(count, chunks.mapped - chunks.unmapped, "each chunk has a registration");
+        println!("{step}: {count} chunks are registered");
+    };
 
-    println!("growing");
     let _sums = [all_reduce(&nccl, &memory, 64)?, all_reduce(&nccl, &memory, 256)?];
-    println!("trimming");
+    report("grown");
     pool.trim()?;
-    println!("sleeping and waking");
+    report("trimmed");
     // SAFETY: no other thread uses the pool, and the contents are saved.
-    unsafe { pool.sleep(Contents::Save) }.and_then(|()| pool.wake())?;
-    println!("growing again");
+    unsafe { pool.sleep(Contents::Save) }?;
+    report("asleep");
+    pool.wake()?;
     all_reduce(&nccl, &memory, 128)?;
+    report("woken, and grown again");
     registration.check()?;
 
     println!("leaving; the pool is RDMA-capable: {}", pool.is_rdma_capable());
