@@ -75,6 +75,25 @@ def test_a_pytorch_that_will_not_do_is_named(owner, name, value, words):
         cuvmm.torch.install()
 
 
+def test_a_method_that_pytorch_is_removing_is_not_needed():
+    kept = {"capture_begin": print, "capture_end": print}
+    torch.cuda.CUDAGraph = type("CUDAGraph", (), kept)
+    cuvmm.torch.install()
+    assert torch.cuda.get_allocator_backend() == "cuvmm"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_failure_leaves_pytorch_as_it_was():
+    graph = torch.cuda.CUDAGraph = type("CUDAGraph", (), {"capture_begin": print})
+    with pytest.raises(cuvmm.Error, match=r"no CUDAGraph\.capture_end"):
+        cuvmm.torch.install()
+    graph.capture_end = print
+    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    with pytest.raises(UserWarning):
+        cuvmm.torch.install()
+    assert (torch.cuda.get_allocator_backend(), graph.capture_begin) == ("native", print)
+
+
 def test_pytorchs_own_settings_get_a_warning():
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     with pytest.warns(UserWarning, match="PYTORCH_CUDA_ALLOC_CONF.*CUVMM_CONF"):

@@ -31,7 +31,7 @@ def install() -> None:
     """Replaces PyTorch's CUDA allocator. It must come before PyTorch starts CUDA.
 
     The first call compiles a small C++ class, which is then cached. A second call does nothing.
-    It doesn't start CUDA itself, so the process can still fork.
+    It doesn't start CUDA itself, so the process can still fork. A failure leaves PyTorch as it was.
     """
     import torch
 
@@ -48,30 +48,31 @@ def install() -> None:
             raise Error(f"cuvmm needs PyTorch {oldest} or later, and this is {torch.__version__}")
         if torch.cuda.is_initialized():
             raise Error(_TOO_LATE)
+        for name in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
+            if os.environ.get(name):
+                warnings.warn(
+                    f"cuvmm doesn't read {name}: put its settings in CUVMM_CONF", stacklevel=2
+                )
         # The class links to the library by its name, which finds the copy that is loaded.
         library()
         built = _build.load()
         built.cuvmm_torch_install.restype = ctypes.c_bool
+        built.cuvmm_torch_duplicate_pool.restype = ctypes.c_uint64
+        # The swap can't be undone, so all that may fail comes before it.
+        methods = _graph_methods(torch.cuda.CUDAGraph, built.cuvmm_torch_capture_has_raised)
         if not built.cuvmm_torch_install():
             raise Error(_TOO_LATE)
-        for edge in "capture_begin", "capture_end":
-            _report_failures(torch.cuda.CUDAGraph, edge, built.cuvmm_torch_capture_has_raised)
-        for name in "capture_begin", "register_generator_state":
-            _keep_outside_pools(torch.cuda.CUDAGraph, name)
-        built.cuvmm_torch_duplicate_pool.restype = ctypes.c_uint64
+        for name, method in methods.items():
+            setattr(torch.cuda.CUDAGraph, name, method)
         _installed = built
-    for name in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
-        if os.environ.get(name):
-            warnings.warn(
-                f"cuvmm doesn't read {name}: put its settings in CUVMM_CONF", stacklevel=2
-            )
 
 
 @contextlib.contextmanager
 def use_pool(pool: Pool) -> Iterator[None]:
     """Sends the tensors that this thread makes on the pool's device to `pool`.
 
-    Those in a capture still go to the graph's pool. A backward pass runs on other threads.
+    In a coroutine it takes only those of the task, and of the tasks that it starts. Those in a
+    capture still go to the graph's pool. A backward pass runs on other threads.
     """
     import torch
 
@@ -118,14 +119,24 @@ def _require_installed() -> ctypes.CDLL:
     return _installed
 
 
-def _keep_outside_pools(owner: type, name: str) -> None:
-    """These allocate a generator's state, which all graphs share."""
-    setattr(owner, name, outside_pools()(getattr(owner, name)))
+def _graph_methods(graph: type, report: Callable[[], object]) -> dict[str, Callable[..., Any]]:
+    """What replaces some methods of `CUDAGraph`."""
+    methods = {}
+    for name in "capture_begin", "capture_end":
+        if not hasattr(graph, name):
+            raise Error(f"cuvmm doesn't work with this PyTorch, which has no CUDAGraph.{name}")
+        methods[name] = _reporting_failures(getattr(graph, name), report)
+    # These allocate a generator's state, which all graphs share. The second is being removed.
+    for name in "capture_begin", "register_generator_state":
+        if hasattr(graph, name):
+            methods[name] = outside_pools()(methods.get(name) or getattr(graph, name))
+    return methods
 
 
-def _report_failures(owner: type, name: str, report: Callable[[], object]) -> None:
+def _reporting_failures(
+    method: Callable[..., Any], report: Callable[[], object]
+) -> Callable[..., Any]:
     """PyTorch doesn't tell its allocator of a capture that fails."""
-    method = getattr(owner, name)
 
     @functools.wraps(method)
     def reporting(*arguments: Any, **options: Any) -> Any:
@@ -135,4 +146,4 @@ def _report_failures(owner: type, name: str, report: Callable[[], object]) -> No
             report()
             raise
 
-    setattr(owner, name, reporting)
+    return reporting
