@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use super::Allocator;
 use crate::backend::{Backend, FallbackReason};
+use crate::driver::cuda::require_parent;
 use crate::error::{Error, Result, warn};
 use crate::heap::inspect;
 use crate::settings::{self, Change};
@@ -28,21 +29,28 @@ impl Allocator {
     /// the allocator trims what it can, and grows no more until it is within it.
     pub fn configure(&self, text: &str) -> Result<()> {
         let (changes, device_bytes) = (settings::parse(text)?, self.0.device.total_bytes);
-        // A growth that is under way was planned under the old limit.
-        let mut executor = self.executor()?;
-        let mut settings = executor.settings().clone();
+        require_parent()?;
+        let mut heap = self.lock();
+        let mut settings = heap.settings().clone();
         let ignored = settings.ignored(self.backend());
         for change in changes {
             self.refuse_another_backend(&change)?;
             settings.apply(change)?;
         }
         settings.check_for(device_bytes)?;
-        let limit = settings.limit(device_bytes).filter(|&limit| limit < executor.held());
+        let limit = settings.limit(device_bytes);
+        let is_new = limit != heap.settings().limit(device_bytes);
+        let is_above = |limit| limit < inspect::stats(&heap).reserved_bytes.all.current;
+        let limit = limit.filter(|&limit| is_new || is_above(limit));
         self.0.has_history.store(settings.history > 0, Ordering::Relaxed);
-        executor.set_settings(settings);
-        drop(executor);
+        heap.set_settings(settings);
+        drop(heap);
         self.warn_of_ignored(&ignored);
-        limit.map_or(Ok(()), |limit| self.trim_to(limit).map(drop))
+        // A growth that is under way was planned under the old limit, so this waits for it.
+        match limit {
+            Some(limit) if limit < self.executor()?.held() => self.trim_to(limit).map(drop),
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn warn_of_ignored(&self, known: &[String]) {

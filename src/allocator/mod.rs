@@ -3,6 +3,7 @@
 mod builder;
 mod configure;
 mod inspect;
+mod nccl;
 mod out_of_memory;
 mod pool;
 mod sharing;

@@ -133,6 +133,10 @@ impl Import {
     pub fn len(&self) -> usize {
         self.len
     }
+
+    pub(crate) fn device(&self) -> usize {
+        self.stream.allocator.device()
+    }
 }
 
 impl Drop for Import {

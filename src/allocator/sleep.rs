@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::sync::{PoisonError, TryLockError};
 
-use super::{Allocator, Pool};
+use super::{Allocator, Pool, nccl};
 use crate::backing::HostStore;
 use crate::driver::Direction;
 use crate::driver::cuda::require_parent;
@@ -59,7 +59,12 @@ impl Pool {
         let mut executor = allocator.heap().executor();
         sleep::begin(&mut executor, self.id())?;
         allocator.note_sleepers(&executor);
+        let may_be_registered =
+            executor.pools()[self.id()].options.is_exportable && executor.has_graphs();
         drop(executor);
+        if may_be_registered {
+            nccl::warn_of_graph_registrations(self.name());
+        }
         let outcome = self.evict_all(saves, &mut store, others);
         if outcome.is_err()
             && was_awake

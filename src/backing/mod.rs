@@ -14,4 +14,4 @@ pub(crate) use self::host_store::HostStore;
 pub(crate) use self::kind::Kind;
 pub(crate) use self::memory_calls::{Backing, ChunkOwner, MapStep, Release};
 pub(crate) use self::observers::{Caller, Mapping};
-pub(crate) use self::select::select;
+pub(crate) use self::select::{declared_backend, select};

@@ -26,6 +26,11 @@ pub(crate) fn select(device: &Arc<Device>, settings: &Settings) -> Result<Kind> 
     }
 }
 
+/// The best backend by the driver's word, which takes no context.
+pub(crate) fn declared_backend(driver: &dyn Driver, ordinal: usize) -> Outcome<Backend> {
+    Ok(declared_obstacle(driver, ordinal)?.map_or(Backend::Vmm, |_| Backend::Fallback))
+}
+
 fn fallback(device: &Device, reason: FallbackReason) -> Kind {
     let granule = device.call(|driver| match declared_obstacle(driver, device.ordinal)? {
         None => granule(driver, device.ordinal).map(Some),

@@ -35,7 +35,7 @@ impl Event {
     /// Another thread may bring the stream into a capture at any moment. Recording is harmless
     /// then, and a query would not be, so the stream is asked again between the two.
     pub fn record_again(self, stream: RawStream) -> Outcome<Option<Self>> {
-        between_capture_edges(move || {
+        between_capture_edges(self.device.ordinal, move || {
             let has_passed = self.device.call(|driver| {
                 if is_taken_by_capture(driver, stream)? {
                     return Ok(None);

@@ -6,12 +6,15 @@ use super::{CaptureMode, Device, Outcome, RawExecutable, RawGraph, RawStream, wi
 use crate::sync::RwLock;
 
 /// Driver 580 crashes if a capture ends while another thread records or destroys an event in it.
-/// The lock is the process's, because several allocators may know one stream.
-static CAPTURE_EDGES: RwLock<()> = RwLock::new(());
+/// Several allocators may know one stream, so the lock goes by the device's ordinal.
+fn capture_edges(ordinal: usize) -> &'static RwLock<()> {
+    static LOCKS: [RwLock<()>; 64] = [const { RwLock::new(()) }; 64];
+    &LOCKS[ordinal % LOCKS.len()]
+}
 
-/// Runs `calls` while none of our captures begins or ends. They must not wait for the GPU.
-pub(super) fn between_capture_edges<T>(calls: impl FnOnce() -> T) -> T {
-    let _no_edge = CAPTURE_EDGES.read().unwrap_or_else(PoisonError::into_inner);
+/// Runs `calls` while none of our captures on the device begins or ends. They must not wait for the GPU.
+pub(super) fn between_capture_edges<T>(ordinal: usize, calls: impl FnOnce() -> T) -> T {
+    let _no_edge = capture_edges(ordinal).read().unwrap_or_else(PoisonError::into_inner);
     calls()
 }
 
@@ -44,12 +47,12 @@ impl Drop for Executable {
 
 impl Device {
     pub fn begin_capture(&self, stream: RawStream) -> Outcome {
-        let _edge = CAPTURE_EDGES.write().unwrap_or_else(PoisonError::into_inner);
+        let _edge = capture_edges(self.ordinal).write().unwrap_or_else(PoisonError::into_inner);
         self.call(|driver| driver.begin_capture(stream, CaptureMode::THREAD_LOCAL))
     }
 
     pub fn end_capture(&self, stream: RawStream) -> Outcome<RawGraph> {
-        let _edge = CAPTURE_EDGES.write().unwrap_or_else(PoisonError::into_inner);
+        let _edge = capture_edges(self.ordinal).write().unwrap_or_else(PoisonError::into_inner);
         self.call(|driver| driver.end_capture(stream))
     }
 

@@ -84,6 +84,10 @@ impl Heap {
         &self.memory.pools
     }
 
+    pub fn has_graphs(&self) -> bool {
+        self.captures.graphs().next().is_some()
+    }
+
     pub fn recorder(&mut self) -> &mut Recorder {
         &mut self.memory.recorder
     }

@@ -2,9 +2,9 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use crate::sync::thread_local;
+use crate::sync::{locked, thread_local};
 
 type Shared = Arc<dyn Any + Send + Sync>;
 
@@ -20,7 +20,7 @@ thread_local!(static LIFE: Arc<()> = Arc::new(()));
 /// By the address of what they refer to.
 fn references() -> MutexGuard<'static, BTreeMap<usize, Weak<Reference>>> {
     static ALL: Mutex<BTreeMap<usize, Weak<Reference>>> = Mutex::new(BTreeMap::new());
-    ALL.lock().unwrap_or_else(PoisonError::into_inner)
+    locked(&ALL)
 }
 
 impl StreamOwner {

@@ -11,10 +11,6 @@ impl<T> Lock<T> {
         Self(super::Mutex::new(value))
     }
 
-    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        self.0.try_lock().ok()
-    }
-
     pub fn lock(&self) -> Guard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -112,7 +112,6 @@ impl CaptureTable {
         self.graphs.remove(&graph)
     }
 
-    #[cfg(feature = "sim")]
     pub fn graphs(&self) -> impl Iterator<Item = &GraphHolds> {
         self.graphs.values()
     }

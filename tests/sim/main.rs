@@ -23,5 +23,6 @@ mod statistics;
 mod streams;
 mod sweep;
 mod trim;
+mod waiting;
 mod watcher;
 mod workspaces;

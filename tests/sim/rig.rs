@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::{ptr, thread};
 
+use cuvmm::host::Hosted;
 use cuvmm::sim::{Calls, SimConfig, SimDriver, SimStream};
 use cuvmm::{
     Allocator, Backend, Block, Builder, Contents, Error, Graph, OutOfMemory, Pool, Result, Stream,
@@ -215,8 +216,16 @@ pub fn sleep(pool: &Pool, contents: Contents) -> Result<()> {
     unsafe { pool.sleep(contents) }
 }
 
+/// A stream as a host names it: the allocator doesn't keep it alive, so it must be forgotten.
 #[allow(unsafe_code)]
-pub fn forget(host: &cuvmm::host::Hosted, lane: &Lane) -> Result<()> {
+pub fn introduce(host: &Hosted, queue: SimStream) -> Result<Lane> {
+    // SAFETY: the simulated driver reports the use of a stream that has gone.
+    let stream = unsafe { host.stream_of(queue.handle()) }?;
+    Ok(Lane { stream: Stream::clone(&stream), queue })
+}
+
+#[allow(unsafe_code)]
+pub fn forget(host: &Hosted, lane: &Lane) -> Result<()> {
     // SAFETY: the simulated driver touches no memory.
-    unsafe { host.forget(&lane.stream) }
+    unsafe { host.forget(lane.queue.handle()) }
 }

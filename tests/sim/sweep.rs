@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use cuvmm::host::{Captures, Hosted};
-use cuvmm::sim::{Calls, Fault, SimConfig, SimDriver};
+use cuvmm::sim::{Calls, Fault, SimConfig, SimDriver, SimStream};
 use cuvmm::{Allocator, Backend, Block, Builder, Contents, Rdma};
 
 use crate::rig::*;
@@ -24,6 +24,8 @@ struct Stage {
     a: Lane,
     b: Lane,
     host: Option<Hosted>,
+    /// The host may fail to forget it, so it outlives the host.
+    passing: SimStream,
     rig: Rig,
 }
 
@@ -34,7 +36,7 @@ impl Stage {
         let host = is_hosted.then(|| Hosted::new(settings.clone()).unwrap());
         let allocator = host.as_deref().cloned().unwrap_or_else(|| settings.build().unwrap());
         let rig = Rig::around(sim, allocator);
-        Self { a: rig.lane(), b: rig.lane(), host, rig }
+        Self { a: rig.lane(), b: rig.lane(), host, passing: rig.sim.stream(0).unwrap(), rig }
     }
 
     fn take<'a>(&self, mib: usize, lane: &'a Lane) -> Option<(Block, &'a Lane)> {
@@ -93,7 +95,7 @@ fn sleep_and_sharing(stage @ Stage { a, b, rig, .. }: &Stage) -> Leftovers {
     Some((pool, blocks))
 }
 
-fn a_hosts_graphs(stage @ Stage { a, b, host, rig }: &Stage) -> Leftovers {
+fn a_hosts_graphs(stage @ Stage { a, b, host, passing, rig }: &Stage) -> Leftovers {
     let (host, mut captures) = (host.as_ref()?, Captures::new(rig.pool("a").build().ok()?));
     stage.give(stage.take(16, b));
     captures.begin(&a.stream).ok()?;
@@ -101,9 +103,9 @@ fn a_hosts_graphs(stage @ Stage { a, b, host, rig }: &Stage) -> Leftovers {
     stage.give(stage.take(4, a));
     a.queue.end_capture();
     captures.end().unwrap();
-    let _ = host.wait_for_device();
-    let queue = rig.sim.stream(0).unwrap();
-    let passing = Lane { stream: rig.stream(&queue).ok()?, queue };
+    host.abandon(captures);
+    let _ = host.trim_to(usize::MAX);
+    let passing = introduce(host, passing.clone()).ok()?;
     stage.give(stage.take(8, &passing));
     let _ = forget(host, &passing);
     None
@@ -136,7 +138,7 @@ fn survive(stage: Stage, script: Script, fault: Fault) -> u64 {
         blocks.into_iter().for_each(|block| rig.give(block, a));
     }
     rig.cycle(LIMIT, a);
-    rig.trim().unwrap();
+    stage.host.as_ref().map_or_else(|| rig.trim(), |host| host.trim_to(0)).unwrap();
     assert_eq!((rig.held(), rig.sim.ledger().reservations), (0, 0));
     calls
 }
@@ -194,7 +196,7 @@ fn a_lost_context_at_any_call_makes_nothing_hang_or_panic() {
                 .sim
                 .inject(Fault::new(Calls::all() - Calls::CONTEXT, ILLEGAL_ADDRESS).after(spared));
             drop(script(&stage));
-            let Stage { a, b, host, rig } = stage;
+            let Stage { a, b, host, rig, .. } = stage;
             rig.sim.inject(Fault::new(Calls::all() - Calls::CONTEXT, ILLEGAL_ADDRESS));
             assert!(rig.allocate(LIMIT, &a.stream).is_err());
             let _ = rig.trim();

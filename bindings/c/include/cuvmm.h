@@ -156,16 +156,6 @@ cuvmm_status cuvmm_device_count(int *devices);
 // cudaDeviceEnablePeerAccess alone doesn't reach it.
 cuvmm_status cuvmm_allow_peer(int device, int peer);
 
-// Until it is popped, or hidden by a later one, the label names this thread's allocations and frees
-// in snapshots. That takes the setting `history`.
-//
-// # Safety
-// `label` must be a C string.
-cuvmm_status cuvmm_push_label(const char *label);
-
-// Ends this thread's latest label.
-cuvmm_status cuvmm_pop_label(void);
-
 // Tells cuvmm of a stream that may use the blocks of others without allocating any. Freed memory
 // then waits for its work too, before it goes to another stream or to the driver.
 //
@@ -223,18 +213,6 @@ cuvmm_status cuvmm_pool_trim(uint64_t pool, size_t *released);
 // The three must be writable.
 cuvmm_status cuvmm_pool_describe(uint64_t pool, int *device, int *is_asleep, int *is_rdma_capable);
 
-// Until it is ended, or hidden by a later one, this use sends the thread's allocations on the pool's
-// device to the pool. Those in a capture still come from the capture's pool. A `pool` of 0 hides
-// all earlier uses.
-//
-// # Safety
-// `handle` must be writable, and not null.
-cuvmm_status cuvmm_pool_use(uint64_t pool,
-                            uint64_t *handle);
-
-// Ends a use, whichever thread began it.
-cuvmm_status cuvmm_end_use(uint64_t handle);
-
 // Comes just before cudaStreamBeginCapture on `stream`. What is allocated in that capture, on any
 // of its streams, is then from the pool. Until the end, no memory passes between the device's streams.
 //
@@ -262,6 +240,28 @@ cuvmm_status cuvmm_pool_observe(uint64_t pool,
 
 // The observer hears that every chunk is going, and then no more.
 cuvmm_status cuvmm_end_observation(uint64_t registration);
+
+// Until it is ended, or hidden by a later one, this use sends the thread's allocations on the pool's
+// device to the pool. Those in a capture still come from the capture's pool. A `pool` of 0 hides
+// all earlier uses.
+//
+// # Safety
+// `handle` must be writable, and not null.
+cuvmm_status cuvmm_pool_use(uint64_t pool,
+                            uint64_t *handle);
+
+// Ends a use, whichever thread began it.
+cuvmm_status cuvmm_end_use(uint64_t handle);
+
+// Until it is popped, or hidden by a later one, the label names this thread's allocations and frees
+// in snapshots. That takes the setting `history`.
+//
+// # Safety
+// `label` must be a C string.
+cuvmm_status cuvmm_push_label(const char *label);
+
+// Ends the label that this thread pushed last.
+cuvmm_status cuvmm_pop_label(void);
 
 // Gives a pool's physical memory back to the driver, and keeps its addresses. `contents` is
 // CUVMM_CONTENTS_SAVE or CUVMM_CONTENTS_DISCARD. A second call changes nothing.

@@ -3,17 +3,15 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use allocator::host::{Freed, Hosted};
+use allocator::host::Hosted;
 
 use crate::arguments::put;
-use crate::labels::labelled;
-use crate::leftovers::{self, Live};
+use crate::devices::{self, DEVICES};
 use crate::status::{Failure, Result, Status, guarded, status_of};
-use crate::streams::stream_of;
-use crate::{current_pool, devices, imports, owners};
+use crate::{imports, owners};
 
 /// # Safety
-/// As for [`stream_of`].
+/// As for [`Hosted::stream_of`].
 #[inline]
 pub(crate) unsafe fn allocate(
     device: c_int,
@@ -21,23 +19,10 @@ pub(crate) unsafe fn allocate(
     stream: *mut c_void,
 ) -> Result<*mut c_void> {
     let allocator = devices::open(device)?;
-    let is_plain = !allocator.takes_labels() && !current_pool::is_any_in_use();
     // SAFETY: passed on to the caller.
-    let cached = is_plain.then(|| unsafe { allocator.allocate_cached(bytes, stream.addr()) });
-    // SAFETY: as above.
-    let in_full = || unsafe { allocate_in_full(allocator, bytes, stream) };
-    let address = cached.flatten().map_or_else(in_full, Ok)?;
+    let address = unsafe { allocator.allocate_on(bytes, stream.addr()) }?;
     owners::note(address, allocator);
     Ok(ptr::without_provenance_mut(address as usize))
-}
-
-/// # Safety
-/// As for [`stream_of`].
-#[inline(never)]
-unsafe fn allocate_in_full(allocator: &Hosted, bytes: usize, stream: *mut c_void) -> Result<u64> {
-    // SAFETY: passed on to the caller.
-    let stream = unsafe { stream_of(allocator, stream) }?;
-    Ok(allocator.keep(labelled(allocator, || current_pool::allocate(allocator, bytes, &stream))?))
 }
 
 #[inline]
@@ -46,21 +31,8 @@ pub(crate) fn free(pointer: *mut c_void) -> Result {
         return Ok(());
     }
     let address = pointer.addr() as u64;
-    let allocator = owners::take(address).ok_or_else(|| unknown(pointer))?;
-    let free = || match allocator.free_at(address) {
-        Freed::Done => Some(()),
-        Freed::Unknown => None,
-        Freed::NotYet(block, far_devices) => {
-            leftovers::free_after_far_devices(Live { allocator, block, far_devices });
-            Some(())
-        }
-    };
-    labelled(allocator, free).ok_or_else(|| unknown(pointer))
-}
-
-pub(crate) fn trim(allocator: &Hosted, target: usize) -> Result<usize> {
-    leftovers::reclaim(allocator)?;
-    Ok(allocator.trim_to(target)?)
+    let is_freed = owners::take(address).is_some_and(|owner| DEVICES.free(owner, address));
+    if is_freed { Ok(()) } else { Err(unknown(pointer)) }
 }
 
 #[cfg(unix)]
@@ -127,7 +99,7 @@ pub unsafe extern "C" fn cuvmm_record_stream(
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        let stream = unsafe { stream_of(devices::open(device)?, stream) }?;
+        let stream = unsafe { devices::open(device)?.stream_of(stream.addr()) }?;
         let own = ask_owner(pointer, |it, at| it.record_stream_at(at, &stream).then_some(()));
         let found = own.or_else(|| imports::describe(pointer.addr()).map(drop));
         found.ok_or_else(|| unknown(pointer))
@@ -166,7 +138,7 @@ pub unsafe extern "C" fn cuvmm_describe(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuvmm_trim(device: c_int, target: usize, released: *mut usize) -> Status {
     status_of(|| {
-        let bytes = devices::find(device)?.map_or(Ok(0), |allocator| trim(allocator, target))?;
+        let bytes = devices::find(device)?.map_or(Ok(0), |allocator| allocator.trim_to(target))?;
         // SAFETY: the caller's promise.
         unsafe { put(released, bytes) };
         Ok(())

@@ -1,15 +1,13 @@
 //! The process's allocators, one for each device. They are never dropped, so a free at exit is safe.
 
 use std::ffi::{c_char, c_int};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, OnceLock};
 
 pub(crate) use allocator::host::is_forked;
-use allocator::host::{self, Hosted};
+use allocator::host::{self, Devices, Hosted};
 use allocator::{Allocator, Error};
 
 use crate::arguments::put;
-use crate::status::{Failure, Result, Status, locked, status_of};
+use crate::status::{Failure, Result, Status, status_of};
 
 /// As a `device`: that of this thread's context, or 0 if it has none.
 pub const CUVMM_CURRENT_DEVICE: c_int = -1;
@@ -17,12 +15,9 @@ pub const CUVMM_CURRENT_DEVICE: c_int = -1;
 /// Each `device` is below this. A later version may raise it.
 pub const CUVMM_MAX_DEVICES: usize = 64;
 
-static ALLOCATORS: [OnceLock<Hosted>; CUVMM_MAX_DEVICES] =
-    [const { OnceLock::new() }; CUVMM_MAX_DEVICES];
+const _: () = assert!(CUVMM_MAX_DEVICES <= host::MAX_DEVICES);
 
-/// The ordinal of the allocator that was made first. Like the next, it is set before any can be had.
-static FIRST: AtomicUsize = AtomicUsize::new(CUVMM_MAX_DEVICES);
-static HAS_SEVERAL: AtomicBool = AtomicBool::new(false);
+pub(crate) static DEVICES: Devices = Devices::new();
 
 #[inline]
 pub(crate) fn require_parent() -> Result {
@@ -44,49 +39,24 @@ pub(crate) fn ordinal(device: c_int) -> Result<usize> {
 /// The device's allocator, which is made if need be. That creates its context.
 #[inline]
 pub(crate) fn open(device: c_int) -> Result<&'static Hosted> {
-    let known = ALLOCATORS.get(device as usize).and_then(OnceLock::get).filter(|_| !is_forked());
+    let known = DEVICES.get(device as usize).filter(|_| !is_forked());
     known.map_or_else(|| make(device, ""), Ok)
 }
 
 /// `None` for a device that exists and has not been used. Looking must not cost it a context.
 pub(crate) fn find(device: c_int) -> Result<Option<&'static Hosted>> {
     let ordinal = ordinal(device)?;
-    let allocator = ALLOCATORS[ordinal].get();
+    let allocator = DEVICES.get(ordinal);
     if allocator.is_none() {
         host::require_device(ordinal)?;
     }
     Ok(allocator)
 }
 
-#[inline]
-pub(crate) fn first() -> Option<&'static Hosted> {
-    ALLOCATORS.get(FIRST.load(Ordering::Relaxed))?.get()
-}
-
-#[inline]
-pub(crate) fn has_several() -> bool {
-    HAS_SEVERAL.load(Ordering::Relaxed)
-}
-
-pub(crate) fn all_open() -> impl Iterator<Item = &'static Hosted> {
-    ALLOCATORS.iter().filter_map(OnceLock::get)
-}
-
 /// Like [`open`]. If the allocator has yet to be made, that is with these settings.
 #[cold]
 pub(crate) fn make(device: c_int, settings: &str) -> Result<&'static Hosted> {
-    static MAKING: Mutex<()> = Mutex::new(());
-    let ordinal = ordinal(device)?;
-    let _alone = ALLOCATORS[ordinal].get().is_none().then(|| locked(&MAKING));
-    if let Some(allocator) = ALLOCATORS[ordinal].get() {
-        return Ok(allocator);
-    }
-    let allocator = Hosted::new(Allocator::builder().device(ordinal).config(settings))?;
-    match first() {
-        Some(_) => HAS_SEVERAL.store(true, Ordering::Relaxed),
-        None => FIRST.store(ordinal, Ordering::Relaxed),
-    }
-    Ok(ALLOCATORS[ordinal].get_or_init(|| allocator))
+    Ok(DEVICES.open(ordinal(device)?, Allocator::builder().config(settings))?)
 }
 
 /// The library's version, such as "1.2.3".

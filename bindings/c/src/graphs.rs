@@ -2,10 +2,9 @@
 
 use std::ffi::c_void;
 
-use crate::leftovers::free_parked;
+use crate::devices::DEVICES;
 use crate::pools::{find, unknown};
 use crate::status::{Status, locked, status_of};
-use crate::streams::stream_of;
 
 /// Comes just before cudaStreamBeginCapture on `stream`. What is allocated in that capture, on any
 /// of its streams, is then from the pool. Until the end, no memory passes between the device's streams.
@@ -20,7 +19,7 @@ pub unsafe extern "C" fn cuvmm_pool_begin_capture(pool: u64, stream: *mut c_void
     status_of(|| {
         let known = find(pool)?;
         // SAFETY: the caller's promise.
-        let stream = unsafe { stream_of(known.allocator, stream) }?;
+        let stream = unsafe { known.allocator.stream_of(stream.addr()) }?;
         Ok(locked(&known.captures).as_mut().ok_or_else(|| unknown(pool))?.begin(&stream)?)
     })
 }
@@ -29,8 +28,7 @@ pub unsafe extern "C" fn cuvmm_pool_begin_capture(pool: u64, stream: *mut c_void
 #[unsafe(no_mangle)]
 pub extern "C" fn cuvmm_pool_end_capture(pool: u64) -> Status {
     status_of(|| {
-        locked(&find(pool)?.captures).as_mut().ok_or_else(|| unknown(pool))?.end()?;
-        free_parked();
-        Ok(())
+        let known = find(pool)?;
+        Ok(DEVICES.end_capture(locked(&known.captures).as_mut().ok_or_else(|| unknown(pool))?)?)
     })
 }

@@ -2,18 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
+
+use allocator::host;
 
 use crate::devices;
 use crate::status::{Failure, Result, locked};
 
-/// A handle for `output`, which can't be done without. It is never 0, and never given again.
+/// A handle for `output`. It is never 0, and never given again.
 pub(crate) fn new_handle(output: *mut u64, of: &str) -> Result<u64> {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
+    require_place(output, of).map(|()| host::new_id())
+}
+
+/// A handle is an output that can't be done without.
+pub(crate) fn require_place(output: *mut u64, of: &str) -> Result {
     if output.is_null() {
         return Err(Failure::invalid(format!("the place for the {of}'s handle is null")));
     }
-    Ok(NEXT.fetch_add(1, Ordering::Relaxed))
+    Ok(())
 }
 
 /// Drops what a handle stands for, after the table's lock. In a forked child it does nothing.

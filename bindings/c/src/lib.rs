@@ -1,4 +1,5 @@
-//! The C interface. The comments on the exported items become `include/cuvmm.h`.
+//! The C interface. It converts arguments for the library's `host` module, which has the rules.
+//! The comments on the exported items become `include/cuvmm.h`.
 
 // Every file is an edge: exporting a function is unsafe in itself.
 #![allow(unsafe_code)]
@@ -13,16 +14,14 @@ mod devices;
 
 mod handles;
 mod imports;
-mod labels;
-mod leftovers;
 mod owners;
 mod streams;
 
 mod pools;
 
-mod current_pool;
 mod graphs;
 mod observers;
+mod scopes;
 mod sleep;
 
 mod blocks;
@@ -35,3 +34,6 @@ mod snapshots;
 mod stats;
 
 mod ort;
+
+/// cbindgen:ignore
+mod python;

@@ -3,12 +3,13 @@
 //! With one, it does all its work on the legacy default stream. It names no device, and allocates on
 //! threads whose current device is not the inference session's.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::io::{self, Write};
 use std::ptr;
 
 use crate::blocks;
-use crate::devices::{self, CUVMM_CURRENT_DEVICE, CUVMM_MAX_DEVICES};
+use crate::devices::{self, CUVMM_CURRENT_DEVICE, CUVMM_MAX_DEVICES, DEVICES};
 use crate::status::{Result, guarded};
 
 /// The signature of cuvmm_ort_alloc.
@@ -19,9 +20,15 @@ fn aloud<T>(body: impl FnOnce() -> Result<T>) -> Option<T> {
     guarded(|| body().inspect_err(|it| drop(writeln!(io::stderr(), "cuvmm: {}", it.message))))
 }
 
+thread_local! {
+    /// Unless it is negative, it overrides the device that a function is bound to.
+    pub(crate) static CHOSEN_DEVICE: Cell<c_int> = const { Cell::new(-1) };
+}
+
 extern "C" fn alloc_on<const DEVICE: c_int>(bytes: usize) -> *mut c_void {
+    let device = Some(CHOSEN_DEVICE.get()).filter(|&chosen| chosen >= 0).unwrap_or(DEVICE);
     // SAFETY: the legacy stream is never destroyed.
-    aloud(|| unsafe { blocks::allocate(DEVICE, bytes, ptr::null_mut()) }).unwrap_or(ptr::null_mut())
+    aloud(|| unsafe { blocks::allocate(device, bytes, ptr::null_mut()) }).unwrap_or(ptr::null_mut())
 }
 
 macro_rules! for_devices {
@@ -52,7 +59,7 @@ pub extern "C" fn cuvmm_ort_free(pointer: *mut c_void) {
 /// For `gpu_external_empty_cache`: trims every device.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuvmm_ort_empty_cache() {
-    for allocator in devices::all_open().filter(|_| !devices::is_forked()) {
-        aloud(|| blocks::trim(allocator, 0));
+    for allocator in DEVICES.all().filter(|_| !devices::is_forked()) {
+        aloud(|| Ok(allocator.trim_to(0)?));
     }
 }

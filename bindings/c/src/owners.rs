@@ -1,4 +1,4 @@
-//! Which allocator a pointer is from, without asking any: one may be waiting for its device.
+//! Which allocator a pointer is from, without asking any.
 //!
 //! Most processes use one device, so the first one's blocks are not listed.
 
@@ -9,16 +9,16 @@ use allocator::host::Hosted;
 use dashmap::DashMap;
 use rustc_hash::FxBuildHasher;
 
-use crate::devices;
+use crate::devices::DEVICES;
 
 /// By address, which is unique across devices.
 static OWNERS: LazyLock<DashMap<u64, &Hosted, FxBuildHasher>> = LazyLock::new(DashMap::default);
 
 #[inline]
 pub(crate) fn note(address: u64, owner: &'static Hosted) {
-    if devices::has_several()
+    if DEVICES.has_several()
         && address != 0
-        && !devices::first().is_some_and(|it| ptr::eq(it, owner))
+        && !DEVICES.first().is_some_and(|it| ptr::eq(it, owner))
     {
         OWNERS.insert(address, owner);
     }
@@ -26,12 +26,12 @@ pub(crate) fn note(address: u64, owner: &'static Hosted) {
 
 /// The only allocator that may have a block at the address.
 pub(crate) fn find(address: u64) -> Option<&'static Hosted> {
-    OWNERS.get(&address).map(|owner| *owner).or_else(devices::first)
+    OWNERS.get(&address).map(|owner| *owner).or_else(|| DEVICES.first())
 }
 
 /// The same, for a block that is about to be freed.
 #[inline]
 pub(crate) fn take(address: u64) -> Option<&'static Hosted> {
-    let listed = if devices::has_several() { OWNERS.remove(&address) } else { None };
-    listed.map(|(_, owner)| owner).or_else(devices::first)
+    let listed = if DEVICES.has_several() { OWNERS.remove(&address) } else { None };
+    listed.map(|(_, owner)| owner).or_else(|| DEVICES.first())
 }

@@ -8,9 +8,8 @@ use allocator::host::{Captures, Hosted};
 use allocator::{Pool, PoolBuilder, Rdma};
 
 use crate::arguments::{put, text};
-use crate::devices;
+use crate::devices::{self, DEVICES};
 use crate::handles::new_handle;
-use crate::leftovers::{self, free_parked};
 use crate::status::{Failure, Result, Status, locked, status_of};
 
 /// Its blocks can be exported, and registered with NCCL.
@@ -24,14 +23,15 @@ pub const CUVMM_POOL_KEEP_IN_PLACE: u32 = 8;
 
 pub(crate) struct Known {
     pub allocator: &'static Hosted,
-    pub pool: Pool,
+    /// A use refers to this, and so ends with the handle.
+    pub pool: Arc<Pool>,
     /// In snapshots.
     pub number: u32,
     /// `None` once the handle has been destroyed.
     pub captures: Mutex<Option<Captures>>,
 }
 
-/// By handle. While they are locked, none gains or loses its number.
+/// By handle. All devices share the lock, so nothing slow is done under it.
 pub(crate) fn pools() -> Result<MutexGuard<'static, BTreeMap<u64, Arc<Known>>>> {
     static POOLS: Mutex<BTreeMap<u64, Arc<Known>>> = Mutex::new(BTreeMap::new());
     devices::require_parent()?;
@@ -67,19 +67,14 @@ fn give_up(pool: u64, abandons: bool) -> Result {
     // The table's lock ends here, because host memory is slow to free.
     let known = pools()?.remove(&pool).ok_or_else(|| unknown(pool))?;
     let captures = locked(&known.captures).take();
-    if let Some(mut captures) = captures.filter(|it| abandons && it.has_begun()) {
-        // It fails only if no capture is open.
-        let _ = captures.end();
-        leftovers::abandon(known.allocator, captures);
-    }
-    free_parked();
+    captures.into_iter().for_each(|it| DEVICES.end_graphs(known.allocator, it, abandons));
     Ok(())
 }
 
 fn list(handle: u64, allocator: &'static Hosted, pool: Pool) -> Result {
     let captures = Captures::new(pool.clone());
     let (number, captures) = (captures.number(), Mutex::new(Some(captures)));
-    pools()?.insert(handle, Arc::new(Known { allocator, pool, number, captures }));
+    pools()?.insert(handle, Arc::new(Known { allocator, pool: pool.into(), number, captures }));
     Ok(())
 }
 
@@ -121,7 +116,7 @@ pub unsafe extern "C" fn cuvmm_pool_create(
 pub unsafe extern "C" fn cuvmm_pool_duplicate(pool: u64, other: *mut u64) -> Status {
     status_of(|| {
         let (handle, known) = (new_handle(other, "pool")?, find(pool)?);
-        list(handle, known.allocator, known.pool.clone())?;
+        list(handle, known.allocator, Pool::clone(&known.pool))?;
         // SAFETY: the caller's promise.
         unsafe { put(other, handle) };
         Ok(())

@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
 
+use allocator::host;
+
 use crate::arguments::text;
 use crate::devices;
 use crate::status::{Failure, Status, c_string, guarded, status_of};
@@ -36,7 +38,10 @@ pub extern "C" fn cuvmm_set_limit(device: c_int, bytes: usize) -> Status {
 pub extern "C" fn cuvmm_settings(device: c_int) -> *const c_char {
     thread_local!(static LAST: RefCell<CString> = RefCell::default());
     let settings = guarded(|| {
-        let text = c_string(&devices::open(device)?.settings());
+        let text = c_string(&match devices::find(device)? {
+            Some(allocator) => allocator.settings(),
+            None => host::empty_snapshot(devices::ordinal(device)?)?.settings,
+        });
         let kept = LAST.try_with(|last| {
             last.replace(text);
             last.borrow().as_ptr()

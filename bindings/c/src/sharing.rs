@@ -9,11 +9,11 @@ use std::{ptr, slice};
 use allocator::Export;
 
 use crate::arguments::{put, text};
+use crate::blocks;
+use crate::devices::{self, DEVICES};
 use crate::handles::{end_handle, new_handle};
 use crate::imports::IMPORTS;
 use crate::status::{Failure, Result, Status, c_string, guarded, locked, status_of};
-use crate::streams::stream_of;
-use crate::{blocks, devices};
 
 /// With the description and the descriptors that the caller has pointers to.
 type Exported = (Export, CString, Vec<c_int>);
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn cuvmm_import(
             allocator.import(
                 &text(description, "description")?,
                 &borrowed,
-                &*stream_of(allocator, stream)?,
+                &*allocator.stream_of(stream.addr())?,
             )
         }?;
         let address = import.address() as usize;
@@ -122,8 +122,7 @@ pub extern "C" fn cuvmm_end_import(pointer: *mut c_void) -> Status {
         }
         let unknown = || Failure::invalid(format!("{pointer:p} is not an import"));
         let (device, mut import) = locked(&IMPORTS).remove(&pointer.addr()).ok_or_else(unknown)?;
-        let mut others = devices::all_open().filter(|other| other.device() != device);
-        let outcome = others.try_for_each(|other| other.outlast(&mut import));
+        let outcome = DEVICES.order_import(&mut import);
         if outcome.is_err() {
             locked(&IMPORTS).insert(pointer.addr(), (device, import));
         }

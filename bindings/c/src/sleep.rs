@@ -1,12 +1,9 @@
 //! Pools that give their memory back for a while.
 
 use std::ffi::c_int;
-use std::ptr;
-
-use allocator::host::Hosted;
 
 use crate::arguments::put;
-use crate::devices;
+use crate::devices::DEVICES;
 use crate::pools::find;
 use crate::status::{Failure, Status, status_of};
 
@@ -32,9 +29,8 @@ pub extern "C" fn cuvmm_pool_sleep(pool: u64, contents: c_int) -> Status {
             return Err(Failure::invalid(why));
         }
         let known = find(pool)?;
-        let others = devices::all_open().filter(|&other| !ptr::eq(other, known.allocator));
         // SAFETY: the caller queues no work on the pool until it has woken.
-        Ok(unsafe { Hosted::sleep(&known.pool, contents == CUVMM_CONTENTS_SAVE, others) }?)
+        Ok(unsafe { DEVICES.sleep(&known.pool, contents == CUVMM_CONTENTS_SAVE) }?)
     })
 }
 

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use std::ptr;
 use std::time::UNIX_EPOCH;
 
-use allocator::host::Hosted;
-use allocator::{Action, Backend, BlockState, Frame, HistoryEntry, SegmentBlock, Snapshot};
+use allocator::host::{self, Hosted};
+use allocator::{Action, Backend, BlockState, Frame, HistoryEntry, Pool, SegmentBlock, Snapshot};
 
 use crate::arguments::c_text;
+use crate::devices;
+use crate::pools::{self, Known};
 use crate::status::{Failure, Result, Status, c_string, status_of};
-use crate::{devices, pools};
 
 /// What a record is about. Later versions may add kinds, which a visitor should skip.
 #[repr(i32)]
@@ -110,10 +111,13 @@ impl Record {
 
 /// A snapshot, and the handles of the pools by their numbers in it.
 fn take(allocator: &Hosted) -> Result<(Snapshot, HashMap<u32, u64>)> {
-    let pools = pools::pools()?;
-    let own = pools.iter().filter(|(_, known)| ptr::eq(known.allocator, allocator));
-    let handles = own.rev().map(|(&handle, known)| (known.number, handle));
-    Ok((allocator.snapshot(), handles.collect()))
+    let is_own = |known: &Known| ptr::eq(known.allocator, allocator);
+    // The clones keep each pool's number from going to another.
+    let own: Vec<_> = (pools::pools()?.iter().rev())
+        .filter(|(_, known)| is_own(known))
+        .map(|(&handle, known)| (known.number, handle, Pool::clone(&known.pool)))
+        .collect();
+    Ok((allocator.snapshot(), own.iter().map(|&(number, handle, _)| (number, handle)).collect()))
 }
 
 /// Calls `visitor` for each segment and its blocks, lowest first, and then for the history, oldest
@@ -167,7 +171,11 @@ pub unsafe extern "C" fn cuvmm_save_snapshot(device: c_int, path: *const c_char)
     status_of(|| {
         // SAFETY: the caller's promise.
         let path = path_from(unsafe { c_text(path, "path") }?);
-        devices::open(device)?.snapshot().save(&path).map_err(|error| {
+        let snapshot = match devices::find(device)? {
+            Some(allocator) => allocator.snapshot(),
+            None => host::empty_snapshot(devices::ordinal(device)?)?,
+        };
+        snapshot.save(&path).map_err(|error| {
             Failure::new(Status::CuvmmFileError, format!("can't write {}: {error}", path.display()))
         })
     })

@@ -3,7 +3,10 @@
 import ctypes
 import gc
 import importlib.metadata
+import importlib.util
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -63,6 +66,44 @@ def test_the_options_name_the_device_whatever_is_current():
     assert [cuvmm.describe(alloc(1)).device for alloc in functions] == [0, 1, 0]
     with context(1):
         assert [cuvmm.describe(alloc(1)).device for alloc in functions] == [0, 1, 1]
+
+
+@pytest.mark.stand_in
+def test_a_value_is_on_its_own_device_whichever_provider_came_last():
+    class Value:
+        """As ONNX Runtime's, it allocates with the last provider's function."""
+
+        @classmethod
+        def ortvalue_from_numpy(cls, array, /, device_type="cpu", device_id=0):
+            return alloc(8)
+
+        @classmethod
+        def ortvalue_from_shape_and_type(cls, shape, kind, device_type="cpu", device_id=0):
+            return alloc(8)
+
+        def to_cuda(self, ort_device):
+            return alloc(8)
+
+    sys.modules["onnxruntime"] = SimpleNamespace(OrtValue=Value, SparseTensor=Value)
+    alloc = [hooks(device)[0] for device in (0, 1)][-1]
+    pointers = [
+        Value.ortvalue_from_numpy(None, "cuda"),
+        Value.ortvalue_from_shape_and_type([], 1, device_type="cuda", device_id=0),
+        Value().to_cuda(SimpleNamespace(device_id=lambda: 0)),
+        Value.ortvalue_from_numpy(None, "cuda", 1),
+        alloc(8),
+    ]
+    assert [cuvmm.describe(pointer).device for pointer in pointers] == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("onnxruntime"), reason="it is not installed")
+def test_the_real_hosts_values_work_as_before():
+    import onnxruntime
+
+    hooks()
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(small_integers(0, 2))
+    assert (value.numpy() == small_integers(0, 2)).all()
+    assert onnxruntime.OrtValue.ortvalue_from_shape_and_type([3], 1, "cpu").shape() == [3]
 
 
 def session_of(weights):

@@ -147,6 +147,14 @@ def test_the_first_call_can_choose_the_backend():
         cuvmm.configure("backend:vmm")
 
 
+def test_looking_opens_no_device():
+    os.environ["CUVMM_CONF"] = "history:7"
+    before = cuvmm.settings(), cuvmm.snapshot(), cuvmm.stats(), cuvmm.trim()
+    cuvmm.configure("backend:fallback")
+    assert before[1]["segments"] == []
+    assert cuvmm.settings() == before[0].replace("backend:vmm", "backend:fallback") != before[0]
+
+
 def test_a_limit_in_bytes_needs_no_unit():
     cuvmm.set_limit(1000)
     assert ",limit:1000B," in cuvmm.settings()

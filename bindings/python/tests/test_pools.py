@@ -1,12 +1,16 @@
 """Named pools and their sleep, through the C interface."""
 
+import asyncio
 import copy
+import ctypes
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import cuvmm
+from conftest import build_library
 from driver import MIB, Stream, stat
 
 
@@ -43,6 +47,66 @@ def test_a_use_that_ends_out_of_turn_ends_no_other(ends_elsewhere):
         cuvmm.allocate(1000)
     cuvmm.allocate(2000)
     assert [it.stats()["requested_bytes.current"] for it in (first, second)] == [0, 1000]
+
+
+def test_tasks_that_take_turns_keep_their_own_pools_and_labels():
+    cuvmm.configure("history:100")
+    pools = {name: cuvmm.Pool(name) for name in ("thread", "a", "b")}
+
+    async def allocate(size):
+        for _ in range(2):
+            await asyncio.sleep(0)
+            cuvmm.allocate(size)
+
+    async def task(name, size, turns):
+        with pools[name].use(), cuvmm.labelled(name):
+            await asyncio.gather(*(allocate(size) for _ in range(turns)))
+            await allocate(size)
+        await allocate(size + 1)
+
+    async def main():
+        await asyncio.gather(task("a", 1000, 0), task("b", 2000, 2), allocate(3000))
+
+    with pools["thread"].use(), cuvmm.labelled("thread"):
+        asyncio.run(main())
+    found = {
+        (block["requested_size"], segment["pool_name"], block["frames"][0]["name"])
+        for segment in cuvmm.snapshot()["segments"]
+        for block in segment["blocks"]
+        if block["state"] == "active_allocated"
+    }
+    others = {(size, "thread", "thread") for size in (1001, 2001, 3000)}
+    assert found == {(1000, "a", "a"), (2000, "b", "b"), *others}
+
+
+def test_a_label_that_ends_out_of_turn_ends_no_other():
+    def suspended():
+        with cuvmm.labelled("first"):
+            yield
+
+    cuvmm.configure("history:100")
+    next(generator := suspended())
+    with cuvmm.labelled("second"):
+        generator.close()
+        cuvmm.allocate(1000)
+    assert cuvmm.snapshot()["device_traces"][0][-1]["frames"][0]["name"] == "second"
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize(("register", "warnings"), [("1", 1), ("0", 0)])
+def test_a_sleep_that_nccls_graphs_may_not_survive_gets_a_warning(
+    register, warnings, tmp_path, capfd
+):
+    os.environ["NCCL_GRAPH_REGISTER"] = register
+    stream, pool, graphs = Stream(), cuvmm.Pool("a", exportable=True), cuvmm.Pool("b")
+    ctypes.CDLL(build_library(os.devnull, tmp_path / "libnccl.so.2", "-xc++"))
+    pool.sleep(), pool.wake()
+    with graphs.capture(stream):
+        stream.begin_capture(), stream.end_capture()
+    graphs.sleep()
+    assert capfd.readouterr().err == ""
+    pool.sleep()
+    assert capfd.readouterr().err.count("NCCL_GRAPH_REGISTER=0") == warnings
 
 
 @pytest.mark.stand_in

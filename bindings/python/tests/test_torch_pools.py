@@ -1,5 +1,6 @@
 """Named pools, sleep and sharing under PyTorch."""
 
+import asyncio
 import gc
 
 import pytest
@@ -44,6 +45,29 @@ def test_a_model_and_its_graph_sleep_and_the_rest_goes_on():
     assert torch.equal(y.cpu(), expected)
     y.zero_(), graph.replay()
     assert torch.equal(y.cpu(), expected)
+
+
+@installed
+def test_a_task_that_sleeps_its_pool_leaves_another_tasks_tensors():
+    async def work(pool, value):
+        with cuvmm.torch.use_pool(pool), cuvmm.labelled(pool.name):
+            await asyncio.sleep(0)
+            tensor = filled(32 * MIB, value) + 1
+            await asyncio.sleep(0)
+            with pytest.raises(ZeroDivisionError):
+                # This frees a tensor while the exception is on its way.
+                _ = tensor + 1, 1 / 0
+        return tensor
+
+    async def both():
+        return await asyncio.gather(*map(work, pools, (1, 2)))
+
+    cuvmm.configure("history:100")
+    pools = cuvmm.Pool("a"), cuvmm.Pool("b")
+    tensors = asyncio.run(both())
+    assert [pool.stats()["allocation.current"] for pool in pools] == [1, 1]
+    pools[1].sleep("discard")
+    assert holds(tensors[0], 2)
 
 
 @installed

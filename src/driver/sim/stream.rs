@@ -101,6 +101,12 @@ impl SimStream {
         self.with_queue(|state, id| drop(state.captures.require_outside(id)));
     }
 
+    /// Its `CUstream`.
+    #[doc(hidden)]
+    pub fn handle(&self) -> usize {
+        self.0.raw.0
+    }
+
     /// The handle, if this is a stream of that driver's device.
     pub(crate) fn raw_on(&self, driver: &SimDriver, device: usize) -> Option<RawStream> {
         (Arc::ptr_eq(&self.0.driver.0, &driver.0) && self.0.device == device).then_some(self.0.raw)

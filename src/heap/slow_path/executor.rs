@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::panic;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, TryLockError};
 
 use crate::backing::{Backing, Caller, Kind, Release};
 use crate::driver::{Attribute, ChunkFlags, Device, Outcome};
@@ -12,7 +12,7 @@ use crate::heap::state::Heap;
 use crate::heap::{fast_path, fences, inspect, waits};
 use crate::placement::{self, FreeChunk, Plan, SearchMode, Target};
 use crate::settings::Settings;
-use crate::sync::{Guard, Lock, SharedSlot, thread};
+use crate::sync::{Guard, Lock, Mutex, MutexGuard, SharedSlot, thread};
 use crate::tables::{Physical, State};
 use crate::types::{Allocation, PoolId, Request, StreamId};
 
@@ -22,7 +22,8 @@ const DROP: &str = "it dropped something of the allocator's, which is now leaked
 /// One device's heap and backing. The backing's lock is taken first, and only for an [`Executor`].
 pub(crate) struct SharedHeap {
     heap: Lock<Heap>,
-    backing: Lock<Backing>,
+    /// It is held over slow calls, so its waiters sleep until they are woken.
+    backing: Mutex<Backing>,
     /// The thread that is inside an observer, and so has the backing's lock.
     observing: SharedSlot<Caller>,
 }
@@ -33,7 +34,7 @@ impl SharedHeap {
         let (heap, backing) =
             (Heap::new(device.clone(), granule, settings), Backing::new(device, kind));
         let observing = backing.observers.caller.clone();
-        Self { heap: Lock::new(heap), backing: Lock::new(backing), observing }
+        Self { heap: Lock::new(heap), backing: Mutex::new(backing), observing }
     }
 
     /// It is never held for long.
@@ -47,12 +48,16 @@ impl SharedHeap {
     pub fn executor(&self) -> Executor<'_> {
         self.try_executor().unwrap_or_else(|| {
             self.stop_observer();
-            self.executor_with(self.backing.lock())
+            self.executor_with(self.backing.lock().unwrap_or_else(PoisonError::into_inner))
         })
     }
 
     pub fn try_executor(&self) -> Option<Executor<'_>> {
-        self.backing.try_lock().map(|backing| self.executor_with(backing))
+        match self.backing.try_lock() {
+            Ok(backing) => Some(self.executor_with(backing)),
+            Err(TryLockError::Poisoned(error)) => Some(self.executor_with(error.into_inner())),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 
     /// For a destructor, which must not unwind. With `None`, what it would give back is leaked.
@@ -67,7 +72,7 @@ impl SharedHeap {
         }
     }
 
-    fn executor_with<'a>(&'a self, backing: Guard<'a, Backing>) -> Executor<'a> {
+    fn executor_with<'a>(&'a self, backing: MutexGuard<'a, Backing>) -> Executor<'a> {
         let (lock, heap) = (&self.heap, Some(self.lock()));
         Executor { lock, heap, backing, was_short: false, may_wait: true }
     }
@@ -81,7 +86,8 @@ impl SharedHeap {
 
 impl Drop for SharedHeap {
     fn drop(&mut self) {
-        let (mut backing, mut heap) = (self.backing.lock(), self.heap.lock());
+        let mut backing = self.backing.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut heap = self.heap.lock();
         let has_memory = backing.ledger.held() > 0 || backing.has_imports();
         // A context that is lost runs nothing any more.
         let is_idle =
@@ -118,7 +124,7 @@ pub(crate) struct Executor<'a> {
     lock: &'a Lock<Heap>,
     /// `None` only inside [`Self::unlocked`].
     heap: Option<Guard<'a, Heap>>,
-    backing: Guard<'a, Backing>,
+    backing: MutexGuard<'a, Backing>,
     /// Whether the usual means have not been enough for the request.
     pub(super) was_short: bool,
     /// Whether the request may still end its try to wait for a fence.

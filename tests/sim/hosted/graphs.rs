@@ -1,5 +1,5 @@
 use cuvmm::host::Captures;
-use cuvmm::sim::{Calls, Fault, SimConfig};
+use cuvmm::sim::{Calls, Fault};
 use cuvmm::{Allocator, Backend, Error};
 
 use super::HostRig;
@@ -89,7 +89,7 @@ fn no_event_is_touched_between_the_announcement_and_the_end() {
 
 #[test]
 fn a_capture_can_wait_for_what_a_stream_with_many_fences_has_cached() {
-    let rig = HostRig::new(SimConfig::default(), Allocator::builder().limit(1500 * MIB));
+    let rig = HostRig::new(Allocator::builder().limit(1500 * MIB));
     let [origin, other] = [0; 2].map(|_| rig.lane());
     let (large, small) = (rig.take(GIB, &origin), rig.take(MIB, &other));
     for _ in 0..12 {
@@ -133,17 +133,28 @@ fn a_capture_that_fails_gives_its_memory_back() {
 }
 
 #[test]
-fn a_wait_for_the_device_reaches_unknown_streams_and_spares_known_captures() {
+fn abandoned_graphs_outlast_launches_on_unknown_streams_and_spare_known_captures() {
     let rig = HostRig::on(Backend::Vmm);
-    let (lane, unknown) = (rig.lane(), rig.sim.stream(0).unwrap());
-    let block = rig.allocate(MIB, &lane.stream).unwrap();
-    unknown.write(block.address(), MIB, 1);
-    assert!(!captured(&mut rig.captures(), &lane, || rig.host.wait_for_device().unwrap()));
+    let (lane, unknown, mut pool) = (rig.lane(), rig.sim.stream(0).unwrap(), rig.captures());
+    let temporary = captured(&mut pool, &lane, || rig.cycle(GIB, &lane));
+    unknown.write(temporary, GIB, 1);
+    rig.host().abandon(pool);
+    let trim = || rig.host().trim_to(0).unwrap();
+    assert_eq!(captured(&mut rig.captures(), &lane, trim), 0);
     lane.queue.begin_capture();
-    assert!(!rig.host.wait_for_device().unwrap());
+    assert_eq!(trim(), 0);
     assert!(lane.queue.end_capture());
-    assert!(rig.host.wait_for_device().unwrap());
-    assert_eq!(unknown.queued(), 0);
+    assert_eq!((trim(), unknown.queued()), (GIB, 0));
+}
+
+#[test]
+fn abandoned_graphs_come_back_when_memory_runs_out() {
+    let rig = HostRig::new(Allocator::builder().limit(GIB));
+    let (lane, mut pool) = (rig.lane(), rig.captures());
+    captured(&mut pool, &lane, || rig.cycle(GIB, &lane));
+    rig.host().abandon(pool);
+    rig.cycle(GIB, &lane);
+    assert_eq!(rig.stats().num_ooms, 0);
 }
 
 #[test]
@@ -156,7 +167,7 @@ fn calls_out_of_order_are_refused() {
     assert!(why(pool.begin(&rig.default_stream())).contains("legacy"));
     pool.begin(&lane.stream).unwrap();
     assert!(why(pool.begin(&other.stream)).contains("pool is already in one"));
-    assert!(why(forget(&rig.host, &lane)).contains("can't be forgotten"));
+    assert!(why(rig.forget(&lane)).contains("can't be forgotten"));
     assert!(why(second.begin(&lane.stream)).contains("stream is already in one"));
 
     other.queue.begin_capture();

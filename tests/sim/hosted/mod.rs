@@ -3,30 +3,81 @@
 mod addresses;
 mod graphs;
 mod model;
+mod scopes;
 mod streams;
 
 use std::ops::Deref;
+use std::sync::Mutex;
 
-use cuvmm::host::{Captures, Hosted};
-use cuvmm::sim::{SimConfig, SimDriver};
-use cuvmm::{Allocator, Backend, Block, Builder};
+use cuvmm::host::{Captures, Devices, Hosted};
+use cuvmm::sim::{SimConfig, SimDriver, SimStream};
+use cuvmm::{Allocator, Backend, Block, Builder, Pool, Result};
 
 use crate::rig::*;
 
+/// The handles of the default streams.
+const NULL: usize = 0;
+const LEGACY: usize = 1;
+const PER_THREAD: usize = 2;
+
+/// Two devices. It stands for the first.
 struct HostRig {
-    host: Hosted,
+    devices: Devices,
     rig: Rig,
+    /// A stream must outlive the allocator unless it has been forgotten.
+    introduced: Mutex<Vec<SimStream>>,
 }
 
+#[allow(unsafe_code)]
 impl HostRig {
-    fn new(device: SimConfig, settings: Builder) -> Self {
-        let sim = SimDriver::new(device);
-        let host = Hosted::new(settings.simulated(&sim)).unwrap();
-        Self { rig: Rig::around(sim, host.clone()), host }
+    fn new(settings: Builder) -> Self {
+        let (sim, devices) = (SimDriver::new(SimConfig::default().devices(2)), Devices::new());
+        let first = Allocator::clone(devices.open(0, settings.simulated(&sim)).unwrap());
+        Self { devices, rig: Rig::around(sim, first), introduced: Mutex::default() }
+    }
+
+    fn host(&self) -> &Hosted {
+        self.devices.get(0).unwrap()
+    }
+
+    /// The second device's allocator.
+    fn far(&self) -> &Hosted {
+        self.devices.open(1, Allocator::builder().simulated(&self.sim)).unwrap()
+    }
+
+    fn lane_on(&self, host: &Hosted) -> Lane {
+        let queue = self.sim.stream(host.device()).unwrap();
+        self.introduced.lock().unwrap().push(queue.clone());
+        introduce(host, queue).unwrap()
+    }
+
+    fn lane(&self) -> Lane {
+        self.lane_on(self.host())
+    }
+
+    /// The stream is destroyed with the last clone of the lane.
+    fn forget(&self, lane: &Lane) -> Result<()> {
+        forget(self.host(), lane)?;
+        self.introduced.lock().unwrap().retain(|it| it.handle() != lane.queue.handle());
+        Ok(())
+    }
+
+    fn allocate_on(&self, bytes: usize, handle: usize) -> Result<u64> {
+        // SAFETY: the simulated driver reports the use of a stream that has gone.
+        unsafe { self.host().allocate_on(bytes, handle) }
+    }
+
+    fn free_at(&self, address: u64) -> bool {
+        self.devices.free(self.host(), address)
+    }
+
+    fn sleep(&self, pool: &Pool) -> Result<()> {
+        // SAFETY: the simulated driver touches no memory.
+        unsafe { self.devices.sleep(pool, true) }
     }
 
     fn on(backend: Backend) -> Self {
-        Self::new(SimConfig::default(), Allocator::builder().backend(backend))
+        Self::new(Allocator::builder().backend(backend))
     }
 
     fn captures(&self) -> Captures {

@@ -1,8 +1,8 @@
-use cuvmm::host::Hosted;
-use cuvmm::sim::{Calls, Fault, SimConfig};
-use cuvmm::{Allocator, Backend, Error};
+use cuvmm::host::Captures;
+use cuvmm::sim::{Calls, Fault};
+use cuvmm::{Backend, Error};
 
-use super::HostRig;
+use super::{HostRig, PER_THREAD};
 use crate::rig::*;
 
 #[test]
@@ -73,7 +73,7 @@ fn a_forgotten_stream_keeps_its_blocks_and_its_queued_work_counts() {
         let [leaver, other] = [0; 2].map(|_| rig.lane());
         let (own, borrowed) = (rig.take(GIB, &leaver), rig.lent(GIB, &other, &leaver));
         let addresses = [own.address(), borrowed.address()];
-        forget(&rig.host, &leaver).unwrap();
+        rig.forget(&leaver).unwrap();
         drop(leaver);
         assert_eq!(rig.sim.ledger().streams, 1);
 
@@ -95,7 +95,7 @@ fn a_new_stream_is_not_taken_for_the_forgotten_one_that_was_busy() {
     let block = rig.lent(GIB, &home, &leaver);
     let address = block.address();
     [block, recorded].into_iter().for_each(|block| rig.free(block).unwrap());
-    forget(&rig.host, &leaver).unwrap();
+    rig.forget(&leaver).unwrap();
     drop(leaver);
     assert_ne!(rig.cycle(GIB, &rig.lane()), address);
 }
@@ -106,7 +106,7 @@ fn streams_that_are_forgotten_leave_nothing_behind() {
     for _ in 0..200 {
         let lane = rig.lane();
         let block = rig.take(64 * MIB, &lane);
-        forget(&rig.host, &lane).unwrap();
+        rig.forget(&lane).unwrap();
         drop(lane);
         rig.free(block).unwrap();
         rig.sim.finish_all();
@@ -120,10 +120,10 @@ fn a_stream_that_cant_be_fenced_is_not_forgotten() {
     let rig = HostRig::on(Backend::Vmm);
     let lane = rig.lane();
     lane.queue.begin_capture();
-    assert!(matches!(forget(&rig.host, &lane), Err(Error::Capture(_))));
+    assert!(matches!(rig.forget(&lane), Err(Error::Capture(_))));
     assert!(lane.queue.end_capture());
     rig.sim.inject(Fault::new(Calls::EVENT, UNKNOWN));
-    assert!(matches!(forget(&rig.host, &lane), Err(Error::Driver(_))));
+    assert!(matches!(rig.forget(&lane), Err(Error::Driver(_))));
     rig.sim.clear_faults();
     rig.cycle(MIB, &lane);
 }
@@ -148,18 +148,23 @@ fn a_per_thread_stream_is_fenced_beside_the_others() {
 
 #[test]
 fn a_block_that_another_device_reads_waits_for_that_device() {
-    let rig = HostRig::new(SimConfig::default().devices(2), Allocator::builder());
-    let far = Hosted::new(Allocator::builder().device(1).simulated(&rig.sim)).unwrap();
-    let (home, queue) = (rig.lane(), rig.sim.stream(1).unwrap());
-    let reader = Lane { stream: far.stream(&queue).unwrap(), queue };
+    let rig = HostRig::on(Backend::Vmm);
+    let (home, reader) = (rig.lane(), rig.lane_on(rig.far()));
     rig.allow_peer(1).unwrap();
-    let block = rig.lent(GIB, &home, &reader);
-    let address = block.address();
+    let address = rig.allocate_on(GIB, home.queue.handle()).unwrap();
+    home.queue.write(address, GIB, 1);
+    home.queue.finish();
+    reader.queue.check(address, GIB, 1);
+    assert!(rig.host().record_stream_at(address, &reader.stream));
 
+    let mut graphs = Captures::new(rig.far().pool("graph").build().unwrap());
+    graphs.begin(&reader.stream).unwrap();
     reader.queue.begin_capture();
-    let block = rig.host.free_after(block, [&far].into_iter()).unwrap_err();
+    assert!(rig.free_at(address) && !rig.free_at(address));
+    assert_eq!(rig.stats().allocated_bytes.all.current, GIB, "the reader can't be fenced yet");
     assert!(reader.queue.end_capture());
-    rig.host.free_after(block, [&far].into_iter()).unwrap();
+    rig.devices.end_capture(&mut graphs).unwrap();
+    assert_eq!(rig.stats().allocated_bytes.all.current, 0);
 
     let early = rig.take(GIB, &home);
     assert_ne!(early.address(), address);
@@ -186,7 +191,24 @@ fn a_default_stream_is_never_forgotten() {
     let rig = HostRig::on(Backend::Vmm);
     for lane in [rig.legacy_lane(), rig.thread_lane()] {
         let address = rig.cycle(GIB, &lane);
-        rig.without_driver_calls(|| forget(&rig.host, &lane)).unwrap();
+        rig.without_driver_calls(|| rig.forget(&lane)).unwrap();
         assert_eq!(rig.cycle(GIB, &lane), address);
     }
+}
+
+#[test]
+fn a_per_thread_stream_is_known_until_its_thread_exits() {
+    let rig = HostRig::on(Backend::Vmm);
+    for _ in 0..50 {
+        elsewhere(|| {
+            let address = rig.allocate_on(64 * MIB, PER_THREAD).unwrap();
+            rig.sim.per_thread_stream(0).unwrap().write(address, 64 * MIB, 1);
+            assert!(rig.free_at(address));
+            assert_eq!(rig.allocate_on(64 * MIB, PER_THREAD).unwrap(), address);
+            assert!(rig.free_at(address));
+        });
+        rig.sim.finish_all();
+    }
+    assert_eq!(rig.peak(), 64 * MIB);
+    assert!(rig.sim.ledger().events <= 3 + PROBE);
 }

@@ -10,6 +10,7 @@ from typing import Any
 
 from ._arguments import as_device, as_text, without_nul
 from ._library import check, library, visit_stats
+from ._scopes import scope
 
 
 def stats(device: int | None = None) -> dict[str, int]:
@@ -43,9 +44,9 @@ def snapshot(device: int | None = None) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def labelled(label: str) -> Iterator[None]:
-    """Names this thread's allocations and frees in snapshots. That takes the setting `history`."""
-    check(library().cuvmm_push_label(as_text(label, "a label")))
-    try:
+    """Names this thread's allocations and frees in snapshots. That takes the setting `history`.
+
+    In a coroutine it names only those of the task, and of the tasks that it starts.
+    """
+    with scope(library().cuvmm_python_label, as_text(label, "a label")):
         yield
-    finally:
-        check(library().cuvmm_pop_label())

@@ -21,8 +21,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_version": (c_char_p,),
     "cuvmm_device_count": (c_int, POINTER(c_int)),
     "cuvmm_allow_peer": (c_int, c_int, c_int),
-    "cuvmm_push_label": (c_int, c_char_p),
-    "cuvmm_pop_label": (c_int,),
     "cuvmm_introduce_stream": (c_int, c_int, c_void_p),
     "cuvmm_forget_stream": (c_int, c_void_p),
     "cuvmm_allocate": (c_void_p, c_int, c_size_t, c_void_p),
@@ -41,7 +39,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_pool_sleep": (c_int, c_uint64, c_int),
     "cuvmm_pool_wake": (c_int, c_uint64),
     "cuvmm_pool_release_host_memory": (c_int, c_uint64, POINTER(c_size_t)),
-    "cuvmm_pool_use": (c_int, c_uint64, POINTER(c_uint64)),
     "cuvmm_end_use": (c_int, c_uint64),
     "cuvmm_export": (
         c_int,
@@ -70,6 +67,13 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_reset_peak_stats": (c_int, c_int),
     "cuvmm_reset_accumulated_stats": (c_int, c_int),
     "cuvmm_ort_alloc_for": (c_void_p, c_int),
+}
+
+# Those that are not in the header.
+_PRIVATE_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "cuvmm_python_use": (c_int, c_uint64, c_void_p, POINTER(c_uint64)),
+    "cuvmm_python_label": (c_int, c_char_p, c_void_p, POINTER(c_uint64)),
+    "cuvmm_python_ort_device": (c_int, c_int),
 }
 
 # By `cuvmm_status`.
@@ -103,7 +107,7 @@ def version() -> str:
 def library() -> ctypes.CDLL:
     try:
         loaded = _load()
-        for name, (result, *arguments) in SIGNATURES.items():
+        for name, (result, *arguments) in (SIGNATURES | _PRIVATE_SIGNATURES).items():
             function = getattr(loaded, name)
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError) as error:

@@ -7,6 +7,7 @@ from typing import Literal, NoReturn
 
 from ._arguments import SIZE_MAX, as_choice, as_device, as_stream, as_text, as_unsigned
 from ._library import check, ending, library, visit_stats
+from ._scopes import scope
 
 _EXPORTABLE, _KEEP_IN_PLACE = 1, 8
 _RDMA = {None: 0, "required": 2, "preferred": 4}
@@ -47,10 +48,12 @@ class Pool:
     def use(self) -> Iterator[None]:
         """Sends this thread's allocations on the pool's device to the pool.
 
-        That goes on across `yield` and `await`. Those in a capture still go to the capture's pool.
+        In a coroutine it takes only those of the task, and of the tasks that it starts. It goes on
+        across `yield`. Those in a capture still go to the capture's pool.
+
         For PyTorch, `cuvmm.torch.use_pool` also keeps cuBLAS's workspaces out.
         """
-        with _using(self._handle):
+        with scope(library().cuvmm_python_use, self._handle):
             yield
 
     @contextlib.contextmanager
@@ -145,18 +148,8 @@ class Pool:
 
 
 @contextlib.contextmanager
-def _using(handle: int) -> Iterator[None]:
-    use = c_uint64()
-    check(library().cuvmm_pool_use(handle, use))
-    try:
-        yield
-    finally:
-        check(library().cuvmm_end_use(use))
-
-
-@contextlib.contextmanager
 def outside_pools() -> Iterator[None]:
-    with _using(0):
+    with scope(library().cuvmm_python_use, 0):
         yield
 
 

@@ -4,6 +4,7 @@
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include <algorithm>
+#include <array>
 #include <iomanip>
 #include <locale>
 #include <sstream>
@@ -143,18 +144,18 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
       unsupported(OTHER_POOLS);
     }
     warn_if_external(stream);
-    graph_pools_.begin(device, id, stream);
+    graph_pools_.at(device).begin(device, id, stream);
   }
 
   void endAllocateToPool(c10::DeviceIndex device, c10::MempoolId_t id) override {
-    graph_pools_.end(device, id);
+    graph_pools_.at(device).end(id);
   }
 
   void releasePool(c10::DeviceIndex device, c10::MempoolId_t id) override {
-    graph_pools_.release(device, id);
+    graph_pools_.at(device).release(id);
   }
 
-  GraphPools& graph_pools() {
+  auto& graph_pools() {
     return graph_pools_;
   }
 
@@ -194,7 +195,11 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
   }
 
   SnapshotInfo snapshot(c10::MempoolId_t pool, bool has_traces) override {
-    SnapshotInfo info = history_.snapshot(device_count_, graph_pools_.ids());
+    std::map<uint64_t, c10::MempoolId_t> ids;
+    for (GraphPools& pools : graph_pools_) {
+      ids.merge(pools.ids());
+    }
+    SnapshotInfo info = history_.snapshot(device_count_, ids);
     auto is_elsewhere = [&](const SegmentInfo& segment) {
       return pool != c10::MempoolId_t{0, 0} && segment.owner_private_pool_id != pool;
     };
@@ -357,7 +362,8 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
   }
 
   int device_count_ = 0;
-  GraphPools graph_pools_;
+  // By device. Beginning a capture may wait for its device, which must not hold up another.
+  std::array<GraphPools, CUVMM_MAX_DEVICES> graph_pools_;
   History history_;
   std::vector<OutOfMemoryObserver> observers_;
 };
@@ -389,11 +395,18 @@ extern "C" bool cuvmm_torch_install() {
 }
 
 extern "C" void cuvmm_torch_capture_has_raised() {
-  instance().graph_pools().write_off_failed_capture();
+  for (GraphPools& pools : instance().graph_pools()) {
+    pools.write_off_failed_capture();
+  }
 }
 
 extern "C" uint64_t cuvmm_torch_duplicate_pool(uint64_t first, uint64_t second) {
-  return instance().graph_pools().duplicate({first, second});
+  for (GraphPools& pools : instance().graph_pools()) {
+    if (uint64_t handle = pools.duplicate({first, second})) {
+      return handle;
+    }
+  }
+  return 0;
 }
 
 } // namespace cuvmm_torch

@@ -1,4 +1,4 @@
-// PyTorch's graph pools. Each graph begins its pool, ends it, and releases it when it dies.
+// PyTorch's graph pools on one device. Each graph begins its pool, ends it, and releases it when it dies.
 
 #pragma once
 
@@ -15,9 +15,9 @@ class GraphPools {
  public:
   void begin(c10::DeviceIndex device, c10::MempoolId_t id, cudaStream_t stream) {
     std::lock_guard lock(mutex_);
-    auto pool = pools_.find({device, id});
+    auto pool = pools_.find(id);
     if (pool == pools_.end()) {
-      pool = pools_.insert({{device, id}, {open(device, id), 0, std::nullopt}}).first;
+      pool = pools_.insert({id, {open(device, id), 0, std::nullopt}}).first;
     }
     pool->second.graphs += 1;
     if (cuvmm_pool_begin_capture(pool->second.handle, stream) != CUVMM_OK) {
@@ -28,18 +28,18 @@ class GraphPools {
   }
 
   // A destructor may call this and the next, so they don't throw.
-  void end(c10::DeviceIndex device, c10::MempoolId_t id) {
+  void end(c10::MempoolId_t id) {
     std::lock_guard lock(mutex_);
-    auto pool = pools_.find({device, id});
+    auto pool = pools_.find(id);
     // If its capture has been written off, the release that follows must take no other's share.
     if (pool != pools_.end() && !end_capture(pool->second)) {
       pool->second.graphs += 1;
     }
   }
 
-  void release(c10::DeviceIndex device, c10::MempoolId_t id) {
+  void release(c10::MempoolId_t id) {
     std::lock_guard lock(mutex_);
-    if (auto pool = pools_.find({device, id}); pool != pools_.end()) {
+    if (auto pool = pools_.find(id); pool != pools_.end()) {
       drop_graph(pool);
     }
   }
@@ -59,12 +59,11 @@ class GraphPools {
   // Another handle for the pool, or 0 if it has no graph.
   uint64_t duplicate(c10::MempoolId_t id) {
     std::lock_guard lock(mutex_);
-    for (const auto& [key, pool] : pools_) {
-      if (uint64_t other = 0; key.second == id && cuvmm_pool_duplicate(pool.handle, &other) == CUVMM_OK) {
-        return other;
-      }
+    uint64_t other = 0;
+    if (auto pool = pools_.find(id); pool != pools_.end()) {
+      cuvmm_pool_duplicate(pool->second.handle, &other);
     }
-    return 0;
+    return other;
   }
 
   // PyTorch's ids, by our handles.
@@ -72,7 +71,7 @@ class GraphPools {
     std::lock_guard lock(mutex_);
     std::map<uint64_t, c10::MempoolId_t> ids;
     for (const auto& [key, pool] : pools_) {
-      ids[pool.handle] = key.second;
+      ids[pool.handle] = key;
     }
     return ids;
   }
@@ -89,7 +88,7 @@ class GraphPools {
     std::optional<Capture> capture;
   };
 
-  using Pools = std::map<std::pair<c10::DeviceIndex, c10::MempoolId_t>, Pool>;
+  using Pools = std::map<c10::MempoolId_t, Pool>;
 
   static uint64_t open(c10::DeviceIndex device, c10::MempoolId_t id) {
     uint64_t handle = 0;

@@ -1,0 +1,126 @@
+//! Blocks that are known by their addresses alone. Their table shares the heap's lock, so that an
+//! operation takes just one.
+
+use super::hosted::Hosted;
+use super::scopes;
+use crate::allocator::{Allocator, Export, Stream};
+use crate::block::Block;
+use crate::driver::RawStream;
+use crate::error::{Error, Result};
+use crate::heap::{fast_path, free};
+use crate::snapshot::with_label;
+use crate::streams::StreamKey;
+use crate::types::{Allocation, Request};
+use crate::units::{Address, BLOCK_ALIGN};
+
+/// Those that give `None` or `false` have found no live block at the address.
+#[allow(unsafe_code)]
+impl Hosted {
+    /// Allocates under this thread's [scopes](super::Scope), and gives the address, or 0 for no
+    /// bytes. In a capture the block is from the capture's pool.
+    ///
+    /// # Safety
+    /// As for [`Self::stream_of`].
+    #[inline]
+    pub unsafe fn allocate_on(&self, bytes: usize, handle: usize) -> Result<u64> {
+        let is_plain = !self.has_history() && !scopes::may_have_pool();
+        match is_plain.then(|| self.allocate_cached(bytes, RawStream(handle))).flatten() {
+            Some(address) => Ok(address),
+            // SAFETY: passed on to the caller.
+            None => self.allocate_in_full(bytes, &*unsafe { self.stream_of(handle) }?),
+        }
+    }
+
+    /// The bytes that were asked for.
+    pub fn len_at(&self, address: u64) -> Option<usize> {
+        let heap = self.lock();
+        heap.addresses.find(Address(address)).map(|id| heap.blocks().requested(id))
+    }
+
+    /// [`Allocator::record_stream`], for a stream of any of the [devices](super::Devices).
+    pub fn record_stream_at(&self, address: u64, stream: &Stream) -> bool {
+        let mut heap = self.lock();
+        let Some(id) = heap.addresses.find(Address(address)) else { return false };
+        match stream.id_in(self) {
+            Ok(own) => free::record_stream(&mut heap, id, own),
+            Err(_) => heap.addresses.add_peer(id, stream.allocator.device()),
+        }
+        true
+    }
+
+    /// [`Allocator::export`].
+    pub fn export_at(&self, address: u64) -> Option<Result<Export>> {
+        let mut heap = self.heap().executor();
+        let id = heap.addresses.find(Address(address))?;
+        Some(self.export_from(&mut heap, id))
+    }
+
+    /// `peers` gives the allocators of the devices with these bits.
+    #[inline]
+    pub(super) fn free_at(&self, address: u64, peers: impl FnOnce(u64) -> Vec<Allocator>) -> bool {
+        self.with_current_label(|| {
+            let (mut heap, address) = (self.lock(), Address(address));
+            let Some((id, devices)) = heap.addresses.remove(address) else { return false };
+            if devices == 0 {
+                fast_path::free(&mut heap, id);
+            } else {
+                let block = self.block(Allocation { id, address }, heap.blocks().requested(id));
+                drop(heap);
+                self.free_after(block, peers(devices));
+            }
+            true
+        })
+    }
+
+    /// A block from the general pools, if a cache has one for a stream that is known and in no capture.
+    #[inline]
+    fn allocate_cached(&self, bytes: usize, raw: RawStream) -> Option<u64> {
+        let device = self.open_device();
+        if raw == RawStream::PER_THREAD || !(1..=device.total_bytes).contains(&bytes) {
+            return None;
+        }
+        let key = StreamKey::here(raw);
+        if device.is_capturing(key.raw).unwrap_or(true) {
+            return None;
+        }
+        let mut heap = self.lock();
+        let request = Request::new(bytes, BLOCK_ALIGN, heap.find_stream(key)?);
+        let Allocation { id, address } = fast_path::allocate_cached(&mut heap, request)?;
+        heap.addresses.insert(address, id);
+        Some(address.0)
+    }
+
+    #[inline(never)]
+    fn allocate_in_full(&self, bytes: usize, stream: &Stream) -> Result<u64> {
+        let block = self.with_current_label(|| self.allocate_in_current_pool(bytes, stream))?;
+        if !block.is_empty() {
+            self.lock().addresses.insert(block.address, block.id());
+        }
+        Ok(block.address())
+    }
+
+    fn allocate_in_current_pool(&self, bytes: usize, stream: &Stream) -> Result<Block> {
+        if scopes::may_have_pool()
+            && let Some(pool) = scopes::current_pool(self.device())?
+        {
+            match pool.allocate(bytes, stream) {
+                Err(Error::Capture(_)) => {}
+                outcome => return outcome,
+            }
+        }
+        self.allocate(bytes, stream)
+    }
+
+    /// The label has no place in the source: that would be the binding's.
+    #[inline]
+    fn with_current_label<T>(&self, work: impl FnOnce() -> T) -> T {
+        #[cold]
+        fn labelled<T>(work: impl FnOnce() -> T) -> T {
+            match scopes::current_label() {
+                Some(label) => with_label(label, None, work),
+                None => work(),
+            }
+        }
+        if self.has_history() { labelled(work) } else { work() }
+    }
+}
