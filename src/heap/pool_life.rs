@@ -29,10 +29,13 @@ pub(super) fn remove_graph(memory: &mut Memory, pool: PoolId) {
         memory.pools.mark_used(pool);
         memory.transfer(reservation, pool.ordinary());
     }
-    end_if_unused(memory, pool);
+    // Any thread may get here, and memory can be given up only with the executor.
+    if !must_be_emptied(memory, pool) || memory.pools[pool].held() == 0 {
+        end_if_unused(memory, pool);
+    }
 }
 
-/// Ends the pools that have stayed until they were empty.
+/// Ends the pools that have stayed until they were empty. Only the executor may, like [`close`].
 pub(super) fn end_emptied(memory: &mut Memory) {
     let closed = memory.pools.used().iter().copied().filter(|&pool| !memory.pools[pool].is_open);
     Vec::from_iter(closed).into_iter().for_each(|pool| end_if_unused(memory, pool));
@@ -44,7 +47,7 @@ fn end_if_unused(memory: &mut Memory, id: PoolId) {
         return;
     }
     let reservations = memory.blocks.reservations_in(id.ordinary());
-    if pool.has_flags || pool.is_asleep {
+    if must_be_emptied(memory, id) {
         if !reservations.iter().all(|&it| is_out_of_use(memory, it)) {
             return;
         }
@@ -54,6 +57,10 @@ fn end_if_unused(memory: &mut Memory, id: PoolId) {
     memory.pools.remove(id);
     // Each pool brings its own reservations, which must not pile up.
     memory.remove_empty_reservations();
+}
+
+fn must_be_emptied(memory: &Memory, id: PoolId) -> bool {
+    memory.pools[id].has_flags || memory.pools[id].is_asleep
 }
 
 fn is_out_of_use(memory: &Memory, reservation: ReservationId) -> bool {

@@ -4,7 +4,7 @@
 //! is recorded for, do so only while it can get more work.
 
 use super::state::Heap;
-use super::{fences, free, pool_life};
+use super::{fences, free};
 use crate::driver::Outcome;
 use crate::error::{Error, Result};
 use crate::streams::{StreamKey, StreamOwner};
@@ -59,7 +59,7 @@ pub(crate) fn release_workspaces(heap: &mut Heap, handle: CublasHandle) -> usize
     bytes
 }
 
-/// Takes in what the streams have finished with, and ends the streams and pools that waited for it.
+/// Takes in what the streams have finished with, and ends the streams that waited for it.
 /// `own` keeps the cache that has no fence yet: it can use it as it is.
 pub(super) fn collect_all(heap: &mut Heap, own: Option<StreamId>) -> Outcome {
     close_unused(heap);
@@ -70,9 +70,7 @@ pub(super) fn collect_all(heap: &mut Heap, own: Option<StreamId>) -> Outcome {
             fences::collect(heap, stream)?;
         }
     }
-    fences::poll_foreign(heap, usize::MAX)?;
-    pool_life::end_emptied(&mut heap.memory);
-    Ok(())
+    fences::poll_foreign(heap, usize::MAX)
 }
 
 fn close_unused(heap: &mut Heap) {

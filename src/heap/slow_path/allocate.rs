@@ -7,7 +7,7 @@ use crate::driver::{ChunkFlags, Outcome};
 use crate::error::Result;
 use crate::heap::fast_path::{self, Purpose};
 use crate::heap::state::Heap;
-use crate::heap::{fences, stream_life, waits};
+use crate::heap::{fences, waits};
 use crate::placement::{self, Conditions, SearchMode};
 use crate::stats::SizeClass;
 use crate::types::{Allocation, Request};
@@ -32,7 +32,7 @@ fn place(executor: &mut Executor<'_>, request: Request) -> Result<Progress<Alloc
     if !placement::can_ever_fit(executor.memory.view(), request) {
         return Err(executor.out_of_memory(bytes, Some(stream), pool.id()));
     }
-    stream_life::collect_all(executor, Some(stream))?;
+    executor.collect_all(Some(stream))?;
     let mode = choose_mode(executor, request)?;
     if let Some(new) = in_free_blocks(executor, request, mode) {
         return Ok(Progress::Done(new));

@@ -9,7 +9,7 @@ use crate::driver::{Attribute, ChunkFlags, Device, Outcome};
 use crate::error::{DriverError, Error};
 use crate::heap::growth::Growth;
 use crate::heap::state::Heap;
-use crate::heap::{fast_path, fences, inspect, waits};
+use crate::heap::{fast_path, fences, inspect, pool_life, stream_life, waits};
 use crate::placement::{self, FreeChunk, Plan, SearchMode, Target};
 use crate::settings::Settings;
 use crate::sync::{Guard, Lock, Mutex, MutexGuard, SharedSlot, thread};
@@ -157,6 +157,14 @@ impl Executor<'_> {
         self.unlocked(Backing::flush)
     }
 
+    /// Takes in what the streams have finished with, and ends the pools that waited for it. `own`
+    /// keeps the cache that has no fence yet.
+    pub(super) fn collect_all(&mut self, own: Option<StreamId>) -> Outcome {
+        stream_life::collect_all(self, own)?;
+        pool_life::end_emptied(&mut self.memory);
+        Ok(())
+    }
+
     /// The most that may be held now, once the memory that is queued has been given back.
     pub(super) fn ceiling(&mut self, mode: SearchMode) -> Outcome<usize> {
         let on_device = self.unlocked(|backing| {
@@ -238,11 +246,13 @@ impl Executor<'_> {
     }
 }
 
-/// A pool may have ended on the way. What the driver refuses stays queued.
+/// It leaves no memory behind that is neither in the heap nor given back. What the driver refuses stays
+/// queued.
 impl Drop for Executor<'_> {
     fn drop(&mut self) {
-        let can_wait = |it: &Release| matches!(it, Release::Stale(_) | Release::Import(_));
-        if self.heap.as_ref().is_some_and(|heap| !heap.memory.releases.iter().all(can_wait)) {
+        let Some(Heap { memory, .. }) = self.heap.as_deref_mut() else { return };
+        pool_life::end_emptied(memory);
+        if !memory.releases.iter().all(|it| matches!(it, Release::Stale(_) | Release::Import(_))) {
             let _ = self.flush();
         }
     }

@@ -5,7 +5,7 @@ use super::trim;
 use crate::driver::Outcome;
 use crate::error::{Result, code};
 use crate::heap::state::Heap;
-use crate::heap::{stream_life, waits};
+use crate::heap::waits;
 use crate::placement;
 use crate::streams::Fence;
 
@@ -78,7 +78,7 @@ fn drain(executor: &mut Executor<'_>) -> Outcome {
     executor.are_fences_paused = false;
     claims.into_iter().for_each(|claim| executor.memory.blocks.undo(claim));
 
-    waited.and_then(|()| stream_life::collect_all(executor, None))?;
+    waited.and_then(|()| executor.collect_all(None))?;
     let pools = Vec::from_iter(executor.pools().releasable());
     trim::queue_idle(&mut executor.memory, &pools, usize::MAX);
     executor.may_wait = false;

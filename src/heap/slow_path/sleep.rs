@@ -78,7 +78,7 @@ pub(crate) fn restore(
     pool: PoolId,
     store: Option<&HostStore>,
 ) -> Result<Progress<Vec<Batch>>> {
-    stream_life::collect_all(executor, None)?;
+    executor.collect_all(None)?;
     let memory = &mut executor.memory;
     if !memory.pools.is_kept(pool.ordinary()) {
         trim::forget_evicted(memory, pool);

@@ -3,7 +3,7 @@
 use super::executor::{Executor, SharedHeap};
 use crate::driver::Outcome;
 use crate::heap::memory::Memory;
-use crate::heap::{fences, stream_life, waits};
+use crate::heap::{fences, waits};
 use crate::placement;
 use crate::types::{PoolId, SizePool, StreamId};
 
@@ -33,7 +33,7 @@ pub(crate) fn trim_pool(heap: &SharedHeap, pool: PoolId) -> Outcome<usize> {
     fences.iter().try_for_each(|fence| fence.wait())?;
 
     let executor = &mut heap.executor();
-    stream_life::collect_all(executor, None)?;
+    executor.collect_all(None)?;
     let before = executor.pools()[pool].held();
     if executor.pools().is_asleep(pool) {
         forget_evicted(&mut executor.memory, pool);
@@ -92,7 +92,7 @@ fn trim_idle(executor: &mut Executor<'_>, target: usize) -> Outcome<usize> {
         || executor.pools().has_sleepers()
         || executor.backing().has_closing_imports()
     {
-        stream_life::collect_all(executor, None)?;
+        executor.collect_all(None)?;
         fences::fence_caches(executor, None);
     }
     release_idle(executor, None, target)?;
