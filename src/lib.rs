@@ -59,6 +59,9 @@ mod backing;
 mod placement;
 
 mod heap;
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+pub mod models;
 
 mod allocator;
 

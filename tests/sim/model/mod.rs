@@ -3,6 +3,7 @@
 //! The model knows which blocks are live. The simulated driver knows the physical bytes behind
 //! them, and every block is written when it is allocated and read when it is freed.
 
+mod figures;
 mod graphs;
 mod history;
 mod pools;
@@ -57,11 +58,14 @@ struct Model {
     is_faulty: bool,
     was_faulty: bool,
     has_met_other_threads: bool,
+    /// Everything is checked at one in this many occasions.
+    check_period: usize,
+    occasions: usize,
     rig: Rig,
 }
 
 impl Model {
-    fn new(machine: Machine) -> Self {
+    fn new(machine: Machine, check_period: usize) -> Self {
         let (rig, mut shadow) = (machine.rig(), Shadow::default());
         // The driver has already seen the trial of one granule that chose the backend.
         shadow.reset_totals(rig.sim.ledger());
@@ -82,6 +86,8 @@ impl Model {
             is_faulty: false,
             was_faulty: false,
             has_met_other_threads: false,
+            check_period,
+            occasions: 0,
             rig,
         }
     }
@@ -164,10 +170,12 @@ impl Model {
                 self.rig.configure(&text).unwrap();
             }
             Step::ResetPeaks => {
+                self.check_now();
                 self.rig.reset_peak_stats();
                 self.shadow.reset_peaks();
             }
             Step::ResetTotals => {
+                self.check_now();
                 self.rig.reset_accumulated_stats();
                 self.shadow.reset_totals(self.rig.sim.ledger());
             }
@@ -333,11 +341,18 @@ impl Model {
     }
 
     fn check(&mut self) {
+        self.occasions += 1;
+        if self.occasions.is_multiple_of(self.check_period) {
+            self.check_now();
+        }
+    }
+
+    fn check_now(&mut self) {
         self.rig.assert_sound();
         assert!(self.rig.peak() <= self.machine.capacity());
         let snapshot = self.rig.snapshot();
         self.check_stats(&snapshot);
-        self.check_pools();
+        self.check_pools(&snapshot);
         history::check(&snapshot);
 
         self.registration.check().unwrap();
@@ -348,13 +363,15 @@ impl Model {
     }
 }
 
-/// Checks everything after each step.
-pub fn run(machine: Machine, steps: Vec<Step>, frees_at_the_end: bool) {
-    let mut model = Model::new(machine);
+/// Each step checks its own outcome, and the simulated driver every access. The rest is recounted at
+/// the end, and after one step in `check_period`.
+pub fn run(machine: Machine, steps: Vec<Step>, frees_at_the_end: bool, check_period: usize) {
+    let mut model = Model::new(machine, check_period);
     for step in steps.into_iter().chain([Step::Heal]) {
         model.perform(step);
         model.check();
     }
+    model.check_now();
     if frees_at_the_end {
         model.graphs.clear();
         model.pools.clear();
@@ -387,6 +404,6 @@ proptest! {
         steps in prop::collection::vec(steps(), 0..300),
         frees_at_the_end: bool,
     ) {
-        run(machine, steps, frees_at_the_end);
+        run(machine, steps, frees_at_the_end, 1);
     }
 }

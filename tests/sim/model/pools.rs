@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use cuvmm::{Backend, Contents, Error, Export, Pool, PoolBuilder, Rdma, Registration};
+use cuvmm::{Backend, Contents, Error, Export, Pool, PoolBuilder, Rdma, Registration, Snapshot};
 use proptest::sample::Index;
 
 use super::steps::{LANES, PoolStep, Terms};
@@ -113,8 +113,7 @@ impl Model {
         }
     }
 
-    pub fn check_pools(&self) {
-        let segments = self.rig.snapshot().segments;
+    pub fn check_pools(&self, Snapshot { segments, .. }: &Snapshot) {
         for Named { pool, home, terms, observer, .. } in &self.pools {
             let own = segments.iter().filter(|it| it.pool_name.as_deref() == Some(pool.name()));
             let live = self.live.iter().filter(|it| it.home.is(home) && !home.is_asleep());

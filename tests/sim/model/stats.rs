@@ -4,17 +4,16 @@
 //! lies in, and when a pending free completes. The simulated driver catches one that completes too
 //! early.
 
-use std::collections::BTreeMap;
-
 use cuvmm::sim::Ledger;
 use cuvmm::{Backend, BlockState, Snapshot, Stats};
 
 use super::Model;
+use super::figures::Kind::{self, *};
+use super::figures::{Figures, Part, gauges};
 use super::pools::Home;
 
 /// Those that rise only when a block is allocated, so that the model sees every rise and peak.
-const BY_BLOCK: [&str; 5] =
-    ["allocation", "allocated_bytes", "active", "active_bytes", "requested_bytes"];
+const BY_BLOCK: [Kind; 5] = [Allocation, AllocatedBytes, Active, ActiveBytes, RequestedBytes];
 
 #[derive(Clone, Copy)]
 pub struct Extent {
@@ -42,25 +41,12 @@ pub struct Shadow {
     ledger_at_reset: Ledger,
 }
 
-#[derive(Clone, Default)]
-struct Figures(BTreeMap<String, usize>);
-
 impl Figures {
-    fn add(&mut self, name: &str, is_small: bool, amount: usize) {
-        for pool in ["all", if is_small { "small_pool" } else { "large_pool" }] {
-            *self.0.entry(format!("{name}.{pool}")).or_default() += amount;
-        }
-    }
-
     fn add_block(&mut self, block: Extent, is_live: bool) {
         let amounts = [1, block.size, 1, block.size, block.requested];
         for (name, amount) in BY_BLOCK.into_iter().zip(amounts).skip(if is_live { 0 } else { 2 }) {
             self.add(name, block.is_small, amount);
         }
-    }
-
-    fn get(&self, name: &str) -> usize {
-        self.0.get(name).copied().unwrap_or(0)
     }
 }
 
@@ -71,18 +57,15 @@ impl Shadow {
 
     /// A waking counts as the allocation of those pending blocks that have not completed unseen.
     pub fn accept_rises(&mut self, stats: &Stats) {
-        let rises = stats.flat().into_iter().filter_map(|(key, value)| {
-            Some((key.strip_suffix(".allocated")?.to_owned(), value as usize))
-        });
-        self.rises = Figures(rises.collect());
+        gauges(stats).for_each(|(name, gauge)| self.rises[name] = gauge.allocated as usize);
     }
 
     pub fn reset_peaks(&mut self) {
-        self.peaks = self.currents.clone();
+        self.peaks = self.currents;
     }
 
     pub fn reset_totals(&mut self, ledger: Ledger) {
-        (self.rises, self.at_reset) = (Figures::default(), self.currents.clone());
+        (self.rises, self.at_reset) = (Figures::default(), self.currents);
         (self.ooms, self.requests, self.requests_that_waited) = (0, 0, 0);
         self.imported_chunks = 0;
         (self.last_rises, self.ledger_at_reset) = (Figures::default(), ledger);
@@ -93,27 +76,25 @@ impl Model {
     pub fn check_stats(&mut self, snapshot: &Snapshot) {
         let currents = self.currents(snapshot);
         let before = std::mem::replace(&mut self.shadow.currents, currents);
-        let (flat, shadow) = (self.rig.stats().flat(), &mut self.shadow);
-        for name in flat.keys().filter_map(|key| key.strip_suffix(".current")) {
-            let [current, peak, rises, falls] = ["current", "peak", "allocated", "freed"]
-                .map(|it| flat[&format!("{name}.{it}")] as usize);
+        let shadow = &mut self.shadow;
+        for (name @ (kind, part), gauge) in gauges(&self.rig.stats()) {
+            let (current, peak) = (gauge.current, gauge.peak);
+            let (rises, falls) = (gauge.allocated as usize, gauge.freed as usize);
             // What the driver has refused to take back is in no segment.
-            let is_known =
-                !(self.was_faulty && name.starts_with("reserved_bytes") && name.ends_with("pool"));
-            assert!(!is_known || current == shadow.currents.get(name), "{name}");
-            shadow.currents.0.insert(name.into(), current);
-            assert_eq!(shadow.at_reset.get(name) + rises - falls, current, "{name}");
+            let is_known = !(self.was_faulty && kind == ReservedBytes && part != Part::All);
+            assert!(!is_known || current == shadow.currents[name], "{name:?}");
+            assert_eq!(shadow.at_reset[name] + rises - falls, current, "{name:?}");
             // A step may pass through a peak, but only as high as its rises can take it.
-            let [old_peak, old_rises] = [&shadow.peaks, &shadow.last_rises].map(|it| it.get(name));
-            let seen = old_peak.max(current);
-            let most = seen.max(before.get(name) + rises - old_rises);
-            assert!((seen..=most).contains(&peak), "{name}");
-            shadow.peaks.0.insert(name.into(), peak);
-            shadow.last_rises.0.insert(name.into(), rises);
-            if BY_BLOCK.iter().any(|&it| name.split('.').next() == Some(it)) {
-                assert_eq!(rises, shadow.rises.get(name), "{name}");
+            let seen = shadow.peaks[name].max(current);
+            let most = seen.max(before[name] + rises - shadow.last_rises[name]);
+            assert!((seen..=most).contains(&peak), "{name:?}");
+            (shadow.currents[name], shadow.peaks[name], shadow.last_rises[name]) =
+                (current, peak, rises);
+            if BY_BLOCK.contains(&kind) {
+                assert_eq!(rises, shadow.rises[name], "{name:?}");
                 // Collecting garbage may complete a free after the allocation, in the same step.
-                assert!(peak == seen || self.machine.collects_garbage, "{name}");
+                let may_miss_peaks = self.machine.collects_garbage || self.check_period > 1;
+                assert!(peak == seen || may_miss_peaks, "{name:?}");
             }
         }
         self.check_counts();
@@ -166,12 +147,12 @@ impl Model {
 
         let mut figures = Figures::default();
         let workspaces = self.workspaces.iter().map(|it| it.extent.requested).sum();
-        figures.0.insert("workspace_bytes".into(), workspaces);
+        figures[(WorkspaceBytes, Part::All)] = workspaces;
         let least =
             self.live.iter().filter(|it| it.home.is_asleep()).map(|it| it.extent.size).sum();
         let most = least + maybe_asleep.iter().map(|it| it.size).sum::<usize>();
         let sleeping = self.rig.stats().sleeping_bytes.current.clamp(least, most);
-        figures.0.insert("sleeping_bytes".into(), sleeping);
+        figures[(SleepingBytes, Part::All)] = sleeping;
         live.iter().for_each(|&block| figures.add_block(block, true));
         pending.iter().for_each(|&block| figures.add_block(block, false));
         let active = sorted([live.clone(), pending.clone()].concat());
@@ -188,8 +169,8 @@ impl Model {
                 let (len, free) = ((unit.end - unit.start) as usize, gaps.iter().sum());
                 covered += len;
                 if free < len {
-                    figures.add("inactive_split", segment.is_small, gaps.len());
-                    figures.add("inactive_split_bytes", segment.is_small, free);
+                    figures.add(InactiveSplit, segment.is_small, gaps.len());
+                    figures.add(InactiveSplitBytes, segment.is_small, free);
                 }
                 parts.kept += if is_kept { free } else { 0 };
                 parts.partly_used += if !is_kept && free < len { free } else { 0 };
@@ -202,14 +183,14 @@ impl Model {
             } else {
                 (whole.end - whole.start) as usize
             };
-            figures.add("segment", segment.is_small, 1);
-            figures.add("reserved_bytes", segment.is_small, held);
-            *figures.0.entry("kept_bytes".into()).or_default() += if is_kept { covered } else { 0 };
+            figures.add(Segment, segment.is_small, 1);
+            figures.add(ReservedBytes, segment.is_small, held);
+            figures[(KeptBytes, Part::All)] += if is_kept { covered } else { 0 };
         }
         let pending = pending.iter().map(|block| block.size).sum();
-        figures.0.insert("pending_bytes".into(), pending);
-        figures.0.insert("reserved_bytes.all".into(), self.rig.held());
-        figures.0.insert("address_bytes".into(), self.rig.sim.ledger().address_bytes);
+        figures[(PendingBytes, Part::All)] = pending;
+        figures[(ReservedBytes, Part::All)] = self.rig.held();
+        figures[(AddressBytes, Part::All)] = self.rig.sim.ledger().address_bytes;
 
         let requested = live.iter().map(|block| block.requested).sum();
         let ours = self.rig.stats().breakdown;

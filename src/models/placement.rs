@@ -1,0 +1,120 @@
+//! Placement on random layouts, against what any policy must keep to.
+
+use super::choices::Choices;
+use crate::driver::{ChunkFlags, RawChunk};
+use crate::placement::{self, Conditions, FreeChunk, MapPlan, Plan, Policy, SearchMode, Target, Usage, View};
+use crate::settings::Settings;
+use crate::tables::{BlockMap, ChunkTable, Edit, Physical, PoolTable, State};
+use crate::types::{Request, SizePool, StreamId};
+use crate::units::{Address, MIB, Span};
+
+const GRANULE: usize = 2 * MIB;
+const WHOLE: Span = Span { start: Address(1 << 40), end: Address((1 << 40) + 64 * GRANULE as u64) };
+const POOL: SizePool = SizePool::GENERAL_LARGE;
+const OWN: StreamId = StreamId(0);
+const OTHER: StreamId = StreamId(1);
+const AT_HAND: [State; 2] = [State::Idle, State::Cached(OWN, 0)];
+const STATES: [State; 5] =
+    [State::Idle, State::Idle, State::Cached(OWN, 0), State::Cached(OTHER, 0), State::Live(OTHER)];
+
+pub(super) fn run(choices: &mut Choices<'_>) {
+    let (blocks, chunks, usage) = layout(choices);
+    let (pools, policy) = (PoolTable::default(), Policy::new(Settings::default(), 80 << 30, Some(GRANULE)));
+    let view = View { blocks: &blocks, chunks: &chunks, pools: &pools, policy: &policy, usage: &usage };
+    let held = chunks.within(WHOLE).map(|id| chunks[id].span.len()).sum();
+    let modes = [SearchMode::Usual, SearchMode::CacheFirst, SearchMode::LastResort];
+
+    while let Some(mode) = choices.operation(modes.len()).map(|at| modes[at]) {
+        let (bytes, align) = (MIB + 1 + choices.below(256) * MIB / 8, 512 << choices.below(16));
+        let request = placement::sized(view, Request::new(bytes, align, OWN));
+        let conditions = Conditions {
+            mode,
+            held,
+            ceiling: held + choices.below(40) * GRANULE,
+            reserved: WHOLE.len(),
+            flags: ChunkFlags::default(),
+            is_stream_idle: false,
+            has_fences: choices.flag(),
+            is_second_try: false,
+        };
+        if let Some(target) = placement::in_free_blocks(view, request, mode) {
+            check_target(view, target, request);
+            assert_eq!(target.missing, 0);
+        } else if let Some(Plan::Map(plan)) = placement::plan_growth(view, request, conditions) {
+            check_target(view, plan.target, request);
+            check_plan(view, &plan, conditions);
+        }
+        let released = placement::plan_trim(view, &[POOL], bytes);
+        assert!(released.iter().all(|it| states(view, it.span).all(|state| state == State::Idle)));
+    }
+}
+
+/// Chunks of several sizes with holes between them, and blocks of every state in those.
+fn layout(choices: &mut Choices<'_>) -> (BlockMap, ChunkTable, Usage) {
+    let (mut blocks, mut chunks, mut usage) = <(BlockMap, ChunkTable, Usage)>::default();
+    let near = blocks.add_reservation(WHOLE, POOL, State::Hole);
+    let (reservation, mut start) = (blocks.tag(near).reservation, WHOLE.start);
+    chunks.add_reservation(reservation, WHOLE, Some(GRANULE));
+    usage.reset_stream(OTHER);
+    for _ in 0..choices.below(14) {
+        let chunk = Span::at(start, GRANULE << choices.below(3));
+        start = chunk.end;
+        if choices.below(4) == 0 {
+            continue;
+        }
+        chunks.insert(reservation, chunk, Physical::Chunk(RawChunk(1), ChunkFlags::default()));
+        let len = if choices.flag() { chunk.len() } else { chunk.len() / 2 };
+        for span in (0..chunk.len()).step_by(len).map(|offset| Span::at(chunk.start + offset, len)) {
+            let state = STATES[choices.below(STATES.len())];
+            blocks.apply([Edit { near, span, state }]);
+            if state.is_active() {
+                chunks.count_block(reservation, span, true, [false; 2]);
+                usage.count_live(OTHER, len, true);
+            }
+        }
+    }
+    (blocks, chunks, usage)
+}
+
+fn check_target(view: View<'_>, Target { span, missing, .. }: Target, request: Request) {
+    assert_eq!((span.len(), span.start.align_down(request.align)), (request.len, span.start));
+    assert!(states(view, span).all(|it| it == State::Hole || AT_HAND.contains(&it)));
+    assert_eq!(missing, hole_bytes(view, span));
+}
+
+fn check_plan(view: View<'_>, plan: &MapPlan, Conditions { held, ceiling, .. }: Conditions) {
+    let mut mapped = Vec::from_iter(plan.maps.iter().map(|&(span, _)| span));
+    mapped.sort_unstable();
+    assert!(mapped.is_sorted_by(|low, high| low.end <= high.start));
+    assert!(mapped.iter().all(|&it| it.rounded_out(GRANULE) == it && hole_bytes(view, it) == it.len()));
+    let inside: usize = mapped.iter().filter_map(|it| it.overlap(plan.target.span)).map(Span::len).sum();
+    assert_eq!((inside, inside + bytes(plan.spare.iter().copied())), (plan.target.missing, bytes(mapped)));
+
+    let moved = plan.maps.iter().filter_map(|&(span, moved)| moved.inspect(|it| assert_eq!(it.span.len(), span.len())));
+    let is_busy = |chunk: &FreeChunk| states(view, chunk.span).any(|it| it != State::Idle);
+    assert!(plan.moves_busy_chunks || !moved.clone().any(|it| is_busy(&it)));
+    assert!(!plan.released.iter().any(is_busy));
+    let mut taken = Vec::from_iter(moved.chain(plan.released.iter().copied()).map(|it| it.span));
+    taken.sort_unstable();
+    assert!(taken.is_sorted_by(|low, high| low < high), "a chunk is taken twice");
+    for span in taken {
+        assert!(span.overlap(plan.target.span).is_none() && states(view, span).all(|it| AT_HAND.contains(&it)));
+    }
+
+    let created = bytes(plan.maps.iter().filter(|it| it.1.is_none()).map(|it| it.0));
+    assert!(held + created - bytes(plan.released.iter().map(|it| it.span)) <= ceiling);
+}
+
+fn states(view: View<'_>, span: Span) -> impl Iterator<Item = State> {
+    let any = view.blocks.ids().take(1);
+    any.flat_map(move |near| view.blocks.covering(near, span)).map(move |id| view.blocks.state(id))
+}
+
+fn hole_bytes(view: View<'_>, span: Span) -> usize {
+    let holes = view.blocks.ids().filter(|&id| view.blocks.state(id) == State::Hole);
+    bytes(holes.filter_map(|id| view.blocks.span(id).overlap(span)))
+}
+
+fn bytes(spans: impl IntoIterator<Item = Span>) -> usize {
+    spans.into_iter().map(Span::len).sum()
+}
