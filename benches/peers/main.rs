@@ -120,8 +120,8 @@ impl Field {
 
     fn threads(&mut self) -> Result {
         self.print_head("million pairs a second", &[]);
-        print_row("one thread", 2, self.take("crowd 1", ROUNDS)?.column(0));
-        print_row("eight, in all", 2, self.take("crowd 8", ROUNDS)?.column(0));
+        print_row("one thread", 2, self.take("threads 1", ROUNDS)?.column(0));
+        print_row("eight, in all", 2, self.take("threads 8", ROUNDS)?.column(0));
         self.print_head("µs", &[]);
         let row = self.take("overtake", 5)?;
         print_row("a growth by 8 GiB", 0, row.column(0));

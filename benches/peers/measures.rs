@@ -76,7 +76,7 @@ impl<C: Contender> Bench<C> {
     }
 
     /// Millions of pairs a second in all, from threads with a stream each.
-    pub fn crowd(&self, threads: usize) -> Vec<f64> {
+    pub fn threads(&self, threads: usize) -> Vec<f64> {
         let (is_over, ready) = (AtomicBool::new(false), Barrier::new(threads + 1));
         let work = |stream| {
             self.bind();

@@ -85,7 +85,7 @@ fn answer(bench: Bench<impl Contender>) -> Result {
             ["squeeze", trace, spare] => {
                 bench.squeeze(&traces[trace.parse::<usize>()?], spare.parse()?)?
             }
-            ["crowd", threads] => bench.crowd(threads.parse()?),
+            ["threads", count] => bench.threads(count.parse()?),
             ["overtake"] => bench.overtake()?,
             ["bandwidth", mib] => bench.bandwidth(mib.parse()?)?,
             _ => return Err("there is no such measure".into()),

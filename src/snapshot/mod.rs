@@ -45,7 +45,7 @@ pub struct Segment {
     pub address: u64,
     /// Its bytes.
     pub size: usize,
-    /// 0 for the general pools. Each private pool that exists has a number of its own.
+    /// 0 for the general pools. Each named pool that exists has a number of its own.
     pub pool: u32,
     /// The name of that [`Pool`](crate::Pool).
     pub pool_name: Option<String>,

@@ -1,4 +1,4 @@
-//! One private pool's counters.
+//! One named pool's counters.
 
 use std::collections::BTreeMap;
 

@@ -129,7 +129,7 @@ impl Model {
                     && self.machine.rounded(extent.requested) <= extent.size
                     && self.machine.max_split_mib.is_none();
                 let (lane, bytes) = self.free(which);
-                // A small block that was lodged in the large pool is not asked for there again.
+                // A small block that was put in the large pool is not asked for there again.
                 let is_sure = is_plain && bytes > MIB && !self.is_faulty;
                 let lane = if origin == Origin::Plain { lane } else { self.lanes[0].clone() };
                 let is_served = self.allocate(lane, bytes, 512);

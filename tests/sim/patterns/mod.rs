@@ -20,8 +20,8 @@ fn survivors_phases_and_growing_buffers_stay_within_the_bound() {
 }
 
 #[test]
-fn only_a_rare_middling_block_on_top_of_a_larger_one_lodges_in_the_small_pool() {
-    let lodges = |earlier: &[usize], are_freed: bool, below: usize| {
+fn only_a_rare_middling_block_on_top_of_a_larger_one_goes_with_the_small_in_the_small_pool() {
+    let goes_with_the_small = |earlier: &[usize], are_freed: bool, below: usize| {
         let rig = Rig::with(Allocator::builder());
         let lane = rig.lane();
         let earlier = Vec::from_iter(earlier.iter().map(|mib| rig.take(mib * MIB, &lane)));
@@ -29,9 +29,9 @@ fn only_a_rare_middling_block_on_top_of_a_larger_one_lodges_in_the_small_pool() 
         let _blocks = [800, 800, below, 15].map(|mib| rig.take(mib * MIB, &lane));
         rig.stats().allocated_bytes.small_pool.current == 15 * MIB
     };
-    assert!(lodges(&[8, 8], false, 33));
-    assert!(!lodges(&[8, 7], false, 33), "there has hardly been one");
-    assert!(!lodges(&[8, 8], true, 33), "they are freed");
-    assert!(!lodges(&[8; 40], false, 33), "there are many");
-    assert!(!lodges(&[8, 8], false, 17), "its neighbour is hardly larger");
+    assert!(goes_with_the_small(&[8, 8], false, 33));
+    assert!(!goes_with_the_small(&[8, 7], false, 33), "there has hardly been one");
+    assert!(!goes_with_the_small(&[8, 8], true, 33), "they are freed");
+    assert!(!goes_with_the_small(&[8; 40], false, 33), "there are many");
+    assert!(!goes_with_the_small(&[8, 8], false, 17), "its neighbour is hardly larger");
 }

@@ -6,7 +6,7 @@ use crate::rig::*;
 
 /// Weights that a side stream fetches and the main one uses, with the host a whole step ahead.
 #[test]
-fn a_busy_stream_leaves_the_idle_memory_that_its_rival_needs() {
+fn a_busy_stream_leaves_the_idle_memory_that_another_needs() {
     for seed in 0..4 {
         let (rig, mut random) = (Rig::on(Backend::Vmm), fastrand::Rng::with_seed(seed));
         let (main, side) = (rig.lane(), rig.lane());
