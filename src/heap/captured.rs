@@ -66,7 +66,10 @@ pub(super) fn note_free(heap: &mut Heap, block: BlockId, owner: StreamId) -> boo
     let (graph, part) = (hold_if_captured(heap, block, owner), heap.blocks().pool(block).part());
     let was_fresh = heap.captures.remove_fresh(block);
     let capture = heap.captures.find(|it| Some(it.graph) == graph);
+    // The table's capture begins before the driver's, and ends after it.
+    let is_capturing = |key: StreamKey| heap.device.is_capturing(key.raw) == Ok(true);
     capture.is_some_and(|it| it.pool.captured() == part && (was_fresh || it.members[0] == owner))
+        && heap.streams.table.key_here(owner).is_none_or(is_capturing)
 }
 
 /// A block of the graph's own pool needs no hold: the pool outlives the graph.

@@ -92,11 +92,16 @@ impl Memory {
         let holes =
             self.pools.stream_ordered().flat_map(|it| self.blocks.free().holes(it).at_least(0));
         for hole in Vec::from_iter(holes.filter(|hole| self.blocks.fills_reservation(hole.id))) {
-            let reservation = self.blocks.tag(hole.id).reservation;
-            self.blocks.remove_reservation(reservation);
-            self.chunks.remove_reservation(reservation);
-            self.releases.extend(self.policy.granule().map(|_| Release::Reservation(hole.span())));
+            self.remove_reservation(self.blocks.tag(hole.id).reservation);
         }
+    }
+
+    /// It is all hole.
+    pub fn remove_reservation(&mut self, id: ReservationId) {
+        let span = self.blocks.reservation(id).span;
+        self.blocks.remove_reservation(id);
+        self.chunks.remove_reservation(id);
+        self.releases.extend(self.policy.granule().map(|_| Release::Reservation(span)));
     }
 
     /// Hands a whole reservation to a part of another pool, or to another part of its own.

@@ -381,3 +381,28 @@ fn thousands_of_graphs_do_not_use_up_the_addresses() {
     let highest = graphs.iter().map(|&(_, address)| address).max().unwrap();
     assert!(highest < 16 << 40, "a process has 128 TiB");
 }
+
+#[test]
+fn a_pool_that_ends_while_addresses_are_reserved_causes_no_shortage() {
+    let rig = Rig::on(Backend::Vmm);
+    let lane = rig.lane();
+    let (graph, _) = rig.graph_of(&lane, || rig.cycle(8, &lane));
+    launch(&graph);
+    drop(graph);
+    let queue = lane.queue.clone();
+    rig.sim.before_next("cuMemAddressReserve", move || queue.finish());
+    rig.cycle(GIB, &lane);
+    assert_eq!(rig.stats().num_alloc_retries, 0);
+}
+
+#[test]
+fn a_segment_that_is_too_far_from_aligned_leaves_nothing_in_a_graphs_pool() {
+    let rig = Rig::new(
+        SimConfig::default().misaligns_segments(true),
+        Allocator::builder().backend(Backend::Fallback),
+    );
+    let lane = rig.lane();
+    let _graph = rig.graph_of(&lane, || rig.take(32 * MIB, &lane));
+    assert!(rig.sim.functions_called().contains(&"cuMemFree"));
+    rig.assert_sound();
+}

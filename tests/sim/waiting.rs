@@ -1,37 +1,21 @@
 //! A cached request, and looking, never wait for another thread's slow call.
 
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 use cuvmm::host::{Captures, Devices};
 use cuvmm::sim::{SimConfig, SimDriver};
-use cuvmm::{Allocator, Backend, Contents, MappedRange, Observer, ObserverResult, Pool};
+use cuvmm::{Allocator, Backend, Contents, Pool};
 
 use crate::rig::*;
 
 /// Only a failure takes this long.
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// Once it is armed, it stops a thread among the driver's calls for memory.
-struct Gate {
-    armed: Receiver<Receiver<()>>,
-    reached: Sender<()>,
-}
-
-impl Observer for Gate {
-    fn mapped(&mut self, _: &MappedRange) -> ObserverResult {
-        if let Ok(opened) = self.armed.try_recv() {
-            self.reached.send(())?;
-            let _ = opened.recv();
-        }
-        Ok(())
-    }
-
-    fn unmapping(&mut self, range: &MappedRange) -> ObserverResult {
-        self.mapped(range)
-    }
-}
+/// By backend.
+const GETTING: [&str; 2] = ["cuMemCreate", "cuMemAlloc"];
+const GIVING: [&str; 2] = ["cuMemUnmap", "cuMemFree"];
 
 /// A stream with cached blocks in the general pool and in a named one.
 struct Bystander {
@@ -79,10 +63,15 @@ fn assert_overtakes(
 }
 
 #[track_caller]
-fn assert_served_in_the_driver(rig: &Rig, bystander: &Bystander, slow: impl FnOnce() + Send) {
-    let ((arm, armed), (reached, is_reached)) = (mpsc::channel(), mpsc::channel());
-    let (_registration, (open, opened)) = (rig.observe(Gate { armed, reached }), mpsc::channel());
-    arm.send(opened).unwrap();
+fn assert_served_in(
+    calls: [&'static str; 2],
+    rig: &Rig,
+    bystander: &Bystander,
+    slow: impl FnOnce() + Send,
+) {
+    let ((reached, is_reached), (open, opened)) = (mpsc::channel(), mpsc::channel::<()>());
+    let call = calls[usize::from(rig.backend() == Backend::Fallback)];
+    rig.sim.before_next(call, move || _ = (reached.send(()), opened.recv()));
     let stall = || is_reached.recv_timeout(PATIENCE).unwrap();
     assert_overtakes(slow, stall, || bystander.work(), || drop(open));
 }
@@ -107,7 +96,7 @@ fn no_kind_of_growth_holds_up_a_cached_request() {
             &|| _ = rig.cublas_workspace(HANDLE, &lane.stream).unwrap(),
             &|| _ = rig.graph_of(&lane, || rig.cycle(GIB, &lane)),
         ];
-        growths.into_iter().for_each(|slow| assert_served_in_the_driver(&rig, &bystander, slow));
+        growths.into_iter().for_each(|slow| assert_served_in(GETTING, &rig, &bystander, slow));
     }
 }
 
@@ -118,13 +107,13 @@ fn giving_memory_back_does_not_hold_up_a_cached_request() {
         let (bystander, lane, pool) =
             (Bystander::new(&rig), rig.lane(), rig.pool("a").build().unwrap());
         rig.cycle(GIB, &lane);
-        assert_served_in_the_driver(&rig, &bystander, || _ = rig.trim().unwrap());
+        assert_served_in(GIVING, &rig, &bystander, || _ = rig.trim().unwrap());
         rig.give(rig.take_in(&pool, GIB, &lane), &lane);
-        assert_served_in_the_driver(&rig, &bystander, || _ = pool.trim().unwrap());
+        assert_served_in(GIVING, &rig, &bystander, || _ = pool.trim().unwrap());
         if backend == Backend::Vmm {
             let _block = rig.take_in(&pool, GIB, &lane);
-            assert_served_in_the_driver(&rig, &bystander, || sleep(&pool, Contents::Save).unwrap());
-            assert_served_in_the_driver(&rig, &bystander, || pool.wake().unwrap());
+            assert_served_in(GIVING, &rig, &bystander, || sleep(&pool, Contents::Save).unwrap());
+            assert_served_in(GETTING, &rig, &bystander, || pool.wake().unwrap());
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
-use std::{ptr, slice};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::{ptr, slice, thread};
 
 use allocator::host::{Extent, Scope};
 
@@ -19,7 +21,6 @@ type Object = *mut c_void;
 #[derive(Clone, Copy)]
 pub struct Tasks {
     variable: Object,
-    is_initialized: unsafe extern "C" fn() -> c_int,
     gil_ensure: unsafe extern "C" fn() -> c_int,
     gil_release: unsafe extern "C" fn(c_int),
     context_var_get: unsafe extern "C" fn(Object, Object, *mut Object) -> c_int,
@@ -34,11 +35,19 @@ unsafe impl Sync for Tasks {}
 
 static TASKS: OnceLock<Tasks> = OnceLock::new();
 
+/// Python kills a thread that asks for its lock while it shuts down, which would abort the process
+/// from inside a call. So the asking ends before that.
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+static THREADS_ASKING: AtomicUsize = AtomicUsize::new(0);
+
 fn running_task() -> Vec<u64> {
-    // SAFETY: this may be called at any time.
-    let Some(python) = TASKS.get().filter(|it| unsafe { (it.is_initialized)() } != 0) else {
-        return Vec::new();
-    };
+    THREADS_ASKING.fetch_add(1, SeqCst);
+    let ids = TASKS.get().filter(|_| !IS_EXITING.load(SeqCst)).map(read_ids);
+    THREADS_ASKING.fetch_sub(1, SeqCst);
+    ids.unwrap_or_default()
+}
+
+fn read_ids(python: &Tasks) -> Vec<u64> {
     let (mut value, mut start, mut len, mut ids) = (ptr::null_mut(), ptr::null(), 0, Vec::new());
     // SAFETY: the rest is called under Python's lock, and the bytes are read while we own a reference.
     unsafe {
@@ -95,6 +104,15 @@ pub unsafe extern "C" fn cuvmm_python_label(
         }
         scopes::keep(Scope::of_label(text(label, "label")?.into_owned(), extent(tasks)), handle)
     })
+}
+
+/// Ends the effect of tasks' scopes. It comes before Python shuts down, and without Python's lock.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuvmm_python_exit() {
+    IS_EXITING.store(true, SeqCst);
+    while THREADS_ASKING.load(SeqCst) > 0 && !devices::is_forked() {
+        thread::yield_now();
+    }
 }
 
 /// Makes this thread's calls of ONNX Runtime's allocating functions use `device`, or with a negative

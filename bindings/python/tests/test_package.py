@@ -97,6 +97,21 @@ def test_exiting_with_live_blocks_is_clean():
     assert (ran.returncode, ran.stderr) == (0, "")
 
 
+def test_exiting_while_a_task_allocates_on_a_daemon_thread_is_clean():
+    code = """if True:
+        import asyncio, threading, cuvmm
+        async def work():
+            with cuvmm.Pool("a").use():
+                while True:
+                    cuvmm.free(cuvmm.allocate(8)), started.set()
+        started = threading.Event()
+        for _ in range(4):
+            threading.Thread(target=asyncio.run, args=[work()], daemon=True).start()
+        started.wait(), sum(range(3_000_000))
+    """
+    assert {python(code).returncode for _ in range(10)} == {0}
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [

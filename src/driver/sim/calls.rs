@@ -23,7 +23,13 @@ impl SimDriver {
         call: &'static str,
         body: impl FnOnce(&mut State) -> Answer<T>,
     ) -> Outcome<T> {
-        let state = &mut *self.state();
+        let mut state = self.state();
+        if let Some((_, action)) = state.interruption.take_if(|(name, _)| *name == call) {
+            drop(state);
+            action();
+            state = self.state();
+        }
+        let state = &mut *state;
         *(if kind == Calls::CAPTURE_QUERY {
             &mut state.capture_queries
         } else {

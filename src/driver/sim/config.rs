@@ -23,6 +23,7 @@ pub struct SimConfig {
     pub(super) fabric: bool,
     pub(super) rdma: bool,
     pub(super) max_reservation: usize,
+    pub(super) misaligns_segments: bool,
 }
 
 impl Default for SimConfig {
@@ -42,6 +43,7 @@ impl Default for SimConfig {
             fabric: false,
             rdma: true,
             max_reservation: MAX_BYTES,
+            misaligns_segments: false,
         }
     }
 }
@@ -111,6 +113,12 @@ impl SimConfig {
     #[doc(hidden)]
     pub fn max_reservation(self, max_reservation: usize) -> Self {
         Self { max_reservation, ..self }
+    }
+
+    /// Whether `cuMemAlloc` aligns to no more than it promises.
+    #[doc(hidden)]
+    pub fn misaligns_segments(self, misaligns_segments: bool) -> Self {
+        Self { misaligns_segments, ..self }
     }
 
     pub(super) fn has_vmm_symbols(&self) -> bool {

@@ -186,6 +186,9 @@ impl Memory {
         len: usize,
     ) -> Answer<Address> {
         require(len > 0, INVALID_VALUE, "size 0")?;
+        if config.misaligns_segments {
+            self.take_addresses(SEGMENT_ALIGN, 2 * SEGMENT_ALIGN)?;
+        }
         let span = self.take_addresses(len, SEGMENT_ALIGN)?;
         let chunk = self.take_memory(config, device, len, ChunkFlags::default())?;
         let mapping = Mapping { end: span.end, chunk, access: vec![device], is_segment: true };

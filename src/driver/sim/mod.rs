@@ -65,8 +65,12 @@ struct Shared {
     progress: Condvar,
 }
 
+/// A function's name, and what happens before its next call.
+type Interruption = (&'static str, Box<dyn FnOnce() + Send>);
+
 #[derive(Default)]
 struct State {
+    interruption: Option<Interruption>,
     memory: Memory,
     host: Host,
     descriptors: Descriptors,
@@ -148,6 +152,12 @@ impl SimDriver {
     /// A driver with nothing allocated.
     pub fn new(config: SimConfig) -> Self {
         Self(Arc::new(Shared { config, state: Mutex::default(), progress: Condvar::new() }))
+    }
+
+    /// Runs `action` once, on the thread that next calls the function with this name, just before it.
+    #[doc(hidden)]
+    pub fn before_next(&self, function: &'static str, action: impl FnOnce() + Send + 'static) {
+        self.state().interruption = Some((function, Box::new(action)));
     }
 
     /// Creates a non-blocking stream on a device.

@@ -12,6 +12,10 @@ use crate::placement::{self, Conditions, SearchMode};
 use crate::stats::SizeClass;
 use crate::types::{Allocation, Request};
 
+/// A plan may only get addresses. A pool that ends just then takes a reservation that is still empty
+/// with it, so two plans are not always enough.
+const MOST_PLANS: usize = 8;
+
 /// One try for a request that the fast path could not serve.
 pub(crate) fn attempt(
     executor: &mut Executor<'_>,
@@ -117,7 +121,7 @@ fn grow(
     mode: SearchMode,
 ) -> Outcome<Option<(Allocation, bool)>> {
     pools::with_flags_that_work(executor, request.pool.id(), |executor, flags| {
-        for is_second_try in [false, true] {
+        for is_second_try in (0..MOST_PLANS).map(|earlier| earlier > 0) {
             let conditions = Conditions { is_second_try, ..ask(executor, request, mode, flags)? };
             let Some(plan) = placement::plan_growth(executor.memory.view(), request, conditions)
             else {

@@ -214,6 +214,7 @@ impl Executor<'_> {
 
     /// The error for a request that has failed. A waking has no stream.
     pub fn out_of_memory(&mut self, bytes: usize, stream: Option<StreamId>, pool: PoolId) -> Error {
+        let _ = self.flush();
         let device_free = self.unlocked(|backing| backing.device.free_bytes().ok());
         inspect::out_of_memory(self, bytes, stream, pool, device_free).into()
     }
@@ -223,11 +224,11 @@ impl Executor<'_> {
         let state = fences::spare_state(self, request);
         let memory = &mut self.memory;
         let near = memory.add_reservation(span, request.pool, state);
-        let id =
-            memory.add_chunk(memory.blocks.tag(near).reservation, span, Physical::Segment(whole));
+        let reservation = memory.blocks.tag(near).reservation;
+        let id = memory.add_chunk(reservation, span, Physical::Segment(whole));
         let Some(target) = placement::plan_in_new_segment(memory.view(), near, request) else {
             memory.release(&[FreeChunk { id, span, near }]);
-            memory.remove_empty_reservations();
+            memory.remove_reservation(reservation);
             return Ok(None);
         };
         Ok(Some(fast_path::occupy(self, target, request)))

@@ -174,3 +174,22 @@ fn calls_out_of_order_are_refused() {
     assert!(why(rig.allocate(1, &other.stream).map(drop)).contains("not told of"));
     assert!(other.queue.end_capture());
 }
+
+#[test]
+fn an_output_that_is_freed_at_the_edge_of_a_capture_waits_for_its_real_work() {
+    for is_at_the_end in [false, true] {
+        let rig = HostRig::on(Backend::Vmm);
+        let ([first, second], mut pool) = ([0; 2].map(|_| rig.lane()), rig.captures());
+        let output = captured(&mut pool, &first, || rig.allocate(GIB, &first.stream).unwrap());
+        let address = output.address();
+        pool.begin(&first.stream).unwrap();
+        if is_at_the_end {
+            first.queue.begin_capture();
+            assert!(first.queue.end_capture());
+        }
+        first.queue.write(address, GIB, 1);
+        rig.free(output).unwrap();
+        pool.end().unwrap();
+        assert_ne!(captured(&mut pool, &second, || rig.cycle(GIB, &second)), address);
+    }
+}

@@ -73,6 +73,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 _PRIVATE_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_python_use": (c_int, c_uint64, c_void_p, POINTER(c_uint64)),
     "cuvmm_python_label": (c_int, c_char_p, c_void_p, POINTER(c_uint64)),
+    "cuvmm_python_exit": (None,),
     "cuvmm_python_ort_device": (c_int, c_int),
 }
 

@@ -1,7 +1,9 @@
 """Making a pool or a label follow the task that chose it, where tasks take turns on a thread."""
 
+import atexit
 import contextlib
 import ctypes
+import functools
 import inspect
 from array import array
 from collections.abc import Callable, Iterator
@@ -15,28 +17,30 @@ _SUSPENDS = inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE | inspect.CO_AS
 
 # The handles of the running task's scopes. The C library reads them when it allocates.
 _handles: ContextVar[bytes] = ContextVar("cuvmm_scopes", default=b"")
-# It may do so after this module has gone.
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_handles))
 
 # As `Tasks` in python.rs.
 _READERS = (
-    "Py_IsInitialized",
     "PyGILState_Ensure",
     "PyGILState_Release",
     "PyContextVar_Get",
     "PyBytes_AsStringAndSize",
     "Py_DecRef",
 )
-_TASKS = (ctypes.c_void_p * (1 + len(_READERS)))(
-    id(_handles), *(ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in _READERS)
-)
+
+
+@functools.cache
+def _tasks() -> "ctypes.Array[ctypes.c_void_p]":
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_handles))
+    atexit.register(library().cuvmm_python_exit)
+    readers = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in _READERS]
+    return (ctypes.c_void_p * (1 + len(readers)))(id(_handles), *readers)
 
 
 @contextlib.contextmanager
 def scope(begin: Callable[[Any, Any, ctypes.c_uint64], int], argument: object) -> Iterator[None]:
     """In a coroutine it covers the task and those that it starts, and otherwise the thread."""
     handle, is_of_task = ctypes.c_uint64(), _is_in_coroutine(inspect.currentframe())
-    check(begin(argument, _TASKS if is_of_task else None, handle))
+    check(begin(argument, _tasks() if is_of_task else None, handle))
     try:
         if is_of_task:
             _handles.set(_handles.get() + bytes(handle))
