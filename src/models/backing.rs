@@ -28,12 +28,20 @@ pub(super) fn run(choices: &mut Choices<'_>) {
         let full = choices.pick((0..SLOTS).filter_map(|slot| Some((slot, slots[slot]?))));
         match (operation, full) {
             (0..=2, _) => {
-                let empty = Vec::from_iter((0..SLOTS).filter(|&slot| slots[slot].is_none() && choices.flag()));
+                let empty = Vec::from_iter(
+                    (0..SLOTS).filter(|&slot| slots[slot].is_none() && choices.flag()),
+                );
                 let moved = full.filter(|_| operation == 0 && !empty.is_empty());
                 let chunks = [moved.map(|(_, chunk)| chunk)].into_iter().chain([None; SLOTS]);
-                let steps = empty.iter().zip(chunks).map(|(&slot, chunk)| MapStep { span: span(slot), chunk });
+                let steps = empty
+                    .iter()
+                    .zip(chunks)
+                    .map(|(&slot, chunk)| MapStep { span: span(slot), chunk });
                 if let Ok(chunks) = backing.map(&Vec::from_iter(steps), owner) {
-                    empty.into_iter().zip(chunks).for_each(|(slot, chunk)| slots[slot] = Some(chunk));
+                    empty
+                        .into_iter()
+                        .zip(chunks)
+                        .for_each(|(slot, chunk)| slots[slot] = Some(chunk));
                     if let Some((old, _)) = moved {
                         backing.release(Release::Stale(mapping(old)));
                         slots[old] = None;
@@ -44,12 +52,20 @@ pub(super) fn run(choices: &mut Choices<'_>) {
                 backing.release(Release::Chunk(mapping(slot), chunk, POOL.class()));
                 slots[slot] = None;
             }
-            (5, _) => sim.inject(Fault::new(Calls::all() - Calls::CONTEXT, UNKNOWN).after(choices.below(8) as u64).once()),
-            _ if backing.flush().is_ok() => assert_eq!(sim.mappings().len(), slots.iter().flatten().count()),
+            (5, _) => sim.inject(
+                Fault::new(Calls::all() - Calls::CONTEXT, UNKNOWN)
+                    .after(choices.below(8) as u64)
+                    .once(),
+            ),
+            _ if backing.flush().is_ok() => {
+                assert_eq!(sim.mappings().len(), slots.iter().flatten().count())
+            }
             _ => {}
         }
         let (mappings, kept) = (sim.mappings(), (0..SLOTS).filter(|&slot| slots[slot].is_some()));
-        assert!(kept.clone().all(|slot| mappings.contains(&(span(slot).start.0..span(slot).end.0))));
+        assert!(
+            kept.clone().all(|slot| mappings.contains(&(span(slot).start.0..span(slot).end.0)))
+        );
         assert_eq!(backing.ledger.held(), kept.count() * GRANULE + backing.queued_bytes());
         assert_eq!(backing.ledger.held(), sim.ledger().physical.current);
     }

@@ -11,8 +11,13 @@ use crate::units::{Address, BLOCK_ALIGN as UNIT, Span};
 const UNITS: usize = 48;
 const START: Address = Address(1 << 30);
 const OWN: StreamId = StreamId(1);
-const FREE: [State; 5] =
-    [State::Hole, State::Idle, State::Cached(OWN, 0), State::Cached(OWN, 1), State::Cached(StreamId(0), 0)];
+const FREE: [State; 5] = [
+    State::Hole,
+    State::Idle,
+    State::Cached(OWN, 0),
+    State::Cached(OWN, 1),
+    State::Cached(StreamId(0), 0),
+];
 
 struct Model {
     map: BlockMap,
@@ -33,11 +38,15 @@ pub(super) fn run(choices: &mut Choices<'_>) {
         model.perform(operation, choices);
         assert_eq!(model.map.audit(), Ok(()));
         let blocks = model.map.from(model.map.reservation(reservation).lowest);
-        let states = blocks.flat_map(|id| vec![model.map.state(id); model.map.span(id).len() / UNIT]);
+        let states =
+            blocks.flat_map(|id| vec![model.map.state(id); model.map.span(id).len() / UNIT]);
         assert_eq!(Vec::from_iter(states), model.units);
         for (id, units) in &model.live {
             let block = model.map.info(*id);
-            assert_eq!((block.span, block.requested), (span(units.clone()), units.len() * UNIT - 1));
+            assert_eq!(
+                (block.span, block.requested),
+                (span(units.clone()), units.len() * UNIT - 1)
+            );
         }
     }
 }
@@ -91,7 +100,8 @@ impl Model {
         let mut end = 0;
         let runs = self.units.chunk_by(PartialEq::eq).filter_map(|run| {
             end += run.len();
-            (run[0].is_free_for(Some(OWN)) && run.len() >= count).then_some((run.len(), end - run.len()))
+            (run[0].is_free_for(Some(OWN)) && run.len() >= count)
+                .then_some((run.len(), end - run.len()))
         });
         let (best, fit) = (runs.min(), self.map.free().best_fit(self.pool, OWN, count * UNIT));
         assert_eq!(fit.map(|it| it.entry.span()), best.map(|(len, at)| span(at..at + len)));
@@ -115,7 +125,13 @@ impl Model {
     }
 
     fn request(&self, count: usize) -> Request {
-        Request { bytes: count * UNIT - 1, len: count * UNIT, align: UNIT, stream: OWN, pool: self.pool }
+        Request {
+            bytes: count * UNIT - 1,
+            len: count * UNIT,
+            align: UNIT,
+            stream: OWN,
+            pool: self.pool,
+        }
     }
 }
 

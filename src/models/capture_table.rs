@@ -25,7 +25,12 @@ pub(super) fn run(choices: &mut Choices<'_>) {
                 let id = table.begin(stream, pool).ok();
                 assert_eq!(id.is_none(), is_captured || is_pool_taken);
                 assert!(id.is_none() || std::mem::replace(&mut newest, id) < id);
-                graphs.extend(id.map(|id| Graph { id, pool, members: vec![stream], held: Vec::new() }));
+                graphs.extend(id.map(|id| Graph {
+                    id,
+                    pool,
+                    members: vec![stream],
+                    held: Vec::new(),
+                }));
             }
             (1, Some(at)) if !is_captured || graphs[at].members.contains(&stream) => {
                 let is_new = !is_captured && !graphs[at].members.is_empty();

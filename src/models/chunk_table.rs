@@ -47,7 +47,8 @@ impl Model {
             }
             3 => {
                 let (old, id) = self.chunks[unused?];
-                let new = Some(Span::at(place.start, old.len())).filter(|&it| WHOLE.contains(it) && is_vacant(it))?;
+                let new = Some(Span::at(place.start, old.len()))
+                    .filter(|&it| WHOLE.contains(it) && is_vacant(it))?;
                 self.table.begin_move(id);
                 self.table.finish_move(id, RESERVATION, new);
                 self.chunks[unused?].0 = new;
@@ -59,7 +60,8 @@ impl Model {
             }
             5..=7 => {
                 let block = any_span(choices, 1, 14);
-                let backed: usize = self.mapped().filter_map(|it| it.overlap(block)).map(Span::len).sum();
+                let backed: usize =
+                    self.mapped().filter_map(|it| it.overlap(block)).map(Span::len).sum();
                 if backed == block.len() && !overlaps(block, self.blocks.iter().copied()) {
                     self.count(block, true);
                     self.blocks.push(block);
@@ -98,7 +100,8 @@ impl Model {
             assert_eq!((self.table[id].span, self.table[id].inactive_split_bytes()), (span, bytes));
             split.bytes += bytes as isize;
             split.ranges += gaps.count() as isize;
-            let is_mapped = [span.start - 1, span.end].map(|at| overlaps(Span::at(at, 1), self.mapped()));
+            let is_mapped =
+                [span.start - 1, span.end].map(|at| overlaps(Span::at(at, 1), self.mapped()));
             assert_eq!(self.table.surroundings(id).is_mapped, is_mapped);
         }
         assert_eq!(self.split, split);

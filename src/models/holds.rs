@@ -20,7 +20,8 @@ struct Block {
 pub(super) fn run(choices: &mut Choices<'_>) {
     let (mut holds, mut blocks) = (Holds::default(), <[Block; 4]>::default());
     while let Some(operation) = choices.operation(6) {
-        let (at, stream) = (choices.below(blocks.len()), StreamId(choices.below(STREAMS as usize) as u32));
+        let (at, stream) =
+            (choices.below(blocks.len()), StreamId(choices.below(STREAMS as usize) as u32));
         let (id, block) = (IntervalId(at as u32), &mut blocks[at]);
         match operation {
             0 if block.handle.is_none() => {
@@ -33,7 +34,10 @@ pub(super) fn run(choices: &mut Choices<'_>) {
             }
             2 if block.handle.is_none() => {
                 let handle = *block.handle.insert(choices.below(256) as u64);
-                assert_eq!(BTreeSet::from_iter(holds.free(id, handle)), std::mem::take(&mut block.users));
+                assert_eq!(
+                    BTreeSet::from_iter(holds.free(id, handle)),
+                    std::mem::take(&mut block.users)
+                );
                 block.holds += 1;
             }
             3 => {

@@ -5,12 +5,23 @@
 
 mod choices;
 
+mod address_table;
+mod backing;
+mod block_map;
+mod capture_table;
+mod chunk_table;
+mod epochs;
+mod holds;
+mod placement;
+mod pool_table;
+mod recorder;
+mod stream_fences;
+mod workspaces;
+
 use self::choices::Choices;
 
 macro_rules! owners {
     ($($owner:ident),*) => {
-        $(mod $owner;)*
-
         /// The first byte chooses the owner.
         pub fn run(bytes: &[u8]) {
             let (owners, mut choices) = ([$($owner::run as fn(&mut Choices<'_>)),*], Choices(bytes));

@@ -2,7 +2,9 @@
 
 use super::choices::Choices;
 use crate::driver::{ChunkFlags, RawChunk};
-use crate::placement::{self, Conditions, FreeChunk, MapPlan, Plan, Policy, SearchMode, Target, Usage, View};
+use crate::placement::{
+    self, Conditions, FreeChunk, MapPlan, Plan, Policy, SearchMode, Target, Usage, View,
+};
 use crate::settings::Settings;
 use crate::tables::{BlockMap, ChunkTable, Edit, Physical, PoolTable, State};
 use crate::types::{Request, SizePool, StreamId};
@@ -19,8 +21,10 @@ const STATES: [State; 5] =
 
 pub(super) fn run(choices: &mut Choices<'_>) {
     let (blocks, chunks, usage) = layout(choices);
-    let (pools, policy) = (PoolTable::default(), Policy::new(Settings::default(), 80 << 30, Some(GRANULE)));
-    let view = View { blocks: &blocks, chunks: &chunks, pools: &pools, policy: &policy, usage: &usage };
+    let (pools, policy) =
+        (PoolTable::default(), Policy::new(Settings::default(), 80 << 30, Some(GRANULE)));
+    let view =
+        View { blocks: &blocks, chunks: &chunks, pools: &pools, policy: &policy, usage: &usage };
     let held = chunks.within(WHOLE).map(|id| chunks[id].span.len()).sum();
     let modes = [SearchMode::Usual, SearchMode::CacheFirst, SearchMode::LastResort];
 
@@ -64,7 +68,8 @@ fn layout(choices: &mut Choices<'_>) -> (BlockMap, ChunkTable, Usage) {
         }
         chunks.insert(reservation, chunk, Physical::Chunk(RawChunk(1), ChunkFlags::default()));
         let len = if choices.flag() { chunk.len() } else { chunk.len() / 2 };
-        for span in (0..chunk.len()).step_by(len).map(|offset| Span::at(chunk.start + offset, len)) {
+        for span in (0..chunk.len()).step_by(len).map(|offset| Span::at(chunk.start + offset, len))
+        {
             let state = STATES[choices.below(STATES.len())];
             blocks.apply([Edit { near, span, state }]);
             if state.is_active() {
@@ -86,11 +91,20 @@ fn check_plan(view: View<'_>, plan: &MapPlan, Conditions { held, ceiling, .. }: 
     let mut mapped = Vec::from_iter(plan.maps.iter().map(|&(span, _)| span));
     mapped.sort_unstable();
     assert!(mapped.is_sorted_by(|low, high| low.end <= high.start));
-    assert!(mapped.iter().all(|&it| it.rounded_out(GRANULE) == it && hole_bytes(view, it) == it.len()));
-    let inside: usize = mapped.iter().filter_map(|it| it.overlap(plan.target.span)).map(Span::len).sum();
-    assert_eq!((inside, inside + bytes(plan.spare.iter().copied())), (plan.target.missing, bytes(mapped)));
+    assert!(
+        mapped.iter().all(|&it| it.rounded_out(GRANULE) == it && hole_bytes(view, it) == it.len())
+    );
+    let inside: usize =
+        mapped.iter().filter_map(|it| it.overlap(plan.target.span)).map(Span::len).sum();
+    assert_eq!(
+        (inside, inside + bytes(plan.spare.iter().copied())),
+        (plan.target.missing, bytes(mapped))
+    );
 
-    let moved = plan.maps.iter().filter_map(|&(span, moved)| moved.inspect(|it| assert_eq!(it.span.len(), span.len())));
+    let moved = plan
+        .maps
+        .iter()
+        .filter_map(|&(span, moved)| moved.inspect(|it| assert_eq!(it.span.len(), span.len())));
     let is_busy = |chunk: &FreeChunk| states(view, chunk.span).any(|it| it != State::Idle);
     assert!(plan.moves_busy_chunks || !moved.clone().any(|it| is_busy(&it)));
     assert!(!plan.released.iter().any(is_busy));
@@ -98,7 +112,10 @@ fn check_plan(view: View<'_>, plan: &MapPlan, Conditions { held, ceiling, .. }: 
     taken.sort_unstable();
     assert!(taken.is_sorted_by(|low, high| low < high), "a chunk is taken twice");
     for span in taken {
-        assert!(span.overlap(plan.target.span).is_none() && states(view, span).all(|it| AT_HAND.contains(&it)));
+        assert!(
+            span.overlap(plan.target.span).is_none()
+                && states(view, span).all(|it| AT_HAND.contains(&it))
+        );
     }
 
     let created = bytes(plan.maps.iter().filter(|it| it.1.is_none()).map(|it| it.0));

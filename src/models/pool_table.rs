@@ -41,7 +41,8 @@ pub(super) fn run(choices: &mut Choices<'_>) {
                 pools.retain(|it| it.0 != id);
             }
             (0, _) => {
-                let options = PoolOptions { is_kept: flag, limit: Some(LIMIT), ..PoolOptions::default() };
+                let options =
+                    PoolOptions { is_kept: flag, limit: Some(LIMIT), ..PoolOptions::default() };
                 let id = table.open(options, ChunkFlags::default());
                 assert!(id != PoolId::GENERAL && pools.iter().all(|it| it.0 != id));
                 pools.push((id, Pool { is_kept: flag, ..Pool::default() }));
@@ -61,7 +62,7 @@ fn set_held(table: &mut PoolTable, id: PoolId, pool: &mut Pool, is_captured: boo
 fn check(table: &PoolTable, pools: &[(PoolId, Pool)]) {
     assert_eq!(table.audit(), Ok(()));
     let kept = pools.iter().map(|(_, it)| it.held[1] + if it.is_kept { it.held[0] } else { 0 });
-    assert_eq!(table.kept().held, kept.sum());
+    assert_eq!(table.kept().held, kept.sum::<isize>());
     for (id, pool) in pools {
         assert_eq!(table.allowance(*id), LIMIT - (pool.held[0] + pool.held[1]) as usize);
         assert_eq!(table.require_awake(*id).is_err(), pool.is_asleep);

@@ -25,7 +25,12 @@ pub(super) fn run(choices: &mut Choices<'_>) {
                 let requested = 1 + 7 * choices.below(256);
                 let class = if choices.flag() { SizeClass::Small } else { SizeClass::Large };
                 let span = Span::at(Address(512), requested.next_multiple_of(512));
-                let block = BlockRecord { id: IntervalId(0), span, pool: PoolPart::GENERAL.sized(class), requested };
+                let block = BlockRecord {
+                    id: IntervalId(0),
+                    span,
+                    pool: PoolPart::GENERAL.sized(class),
+                    requested,
+                };
                 count(&mut recorder, block, true);
                 blocks.push(block);
                 (live, allocated) = (live + span.len(), allocated + span.len());
@@ -39,11 +44,17 @@ pub(super) fn run(choices: &mut Choices<'_>) {
         peak = peak.max(live);
         let stats = recorder.stats(0, 0);
         for all in [stats.allocated_bytes.all, stats.active_bytes.all] {
-            assert_eq!([all.current, all.peak, all.allocated as usize, all.freed as usize], [live, peak, allocated, freed]);
+            assert_eq!(
+                [all.current, all.peak, all.allocated, all.freed],
+                [live, peak, allocated, freed]
+            );
         }
         let small = blocks.iter().filter(|it| it.pool.class() == SizeClass::Small).count();
         let requested = blocks.iter().map(|it| it.requested).sum();
-        assert_eq!((stats.allocation.small_pool.current, stats.breakdown.requested), (small, requested));
+        assert_eq!(
+            (stats.allocation.small_pool.current, stats.breakdown.requested),
+            (small, requested)
+        );
         assert_eq!(stats.breakdown.releasable, HELD - live);
     }
 }

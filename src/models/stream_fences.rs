@@ -22,7 +22,8 @@ pub(super) fn run(choices: &mut Choices<'_>) {
     if has_barriers {
         fences.use_barriers();
     }
-    let ids = queues.each_ref().map(|it| fences.open(StreamKey::here(RawStream(it.handle())), None));
+    let ids =
+        queues.each_ref().map(|it| fences.open(StreamKey::here(RawStream(it.handle())), None));
 
     let (mut outstanding, mut passed) = (0, Vec::new());
     while let Some(operation) = choices.operation(10) {
@@ -40,15 +41,23 @@ pub(super) fn run(choices: &mut Choices<'_>) {
             }
             5 => _ = fences.poll(ids[at], &mut passed),
             6 => _ = fences.poll_recorded(ids[at], &mut passed),
-            7 => sim.inject(Fault::new(Calls::EVENT, UNKNOWN).after(choices.below(4) as u64).once()),
+            7 => {
+                sim.inject(Fault::new(Calls::EVENT, UNKNOWN).after(choices.below(4) as u64).once())
+            }
             8 => fences.set_capture_open(choices.flag()),
             _ => sim.clear_faults(),
         }
         for Item(due) in passed.drain(..) {
-            assert!((0..STREAMS).all(|at| launched[at] - queues[at].queued() >= due[at]), "too early");
+            assert!(
+                (0..STREAMS).all(|at| launched[at] - queues[at].queued() >= due[at]),
+                "too early"
+            );
             outstanding -= 1;
         }
-        assert_eq!(ids.iter().map(|&id| fences.queue(id).items().count()).sum::<usize>(), outstanding);
+        assert_eq!(
+            ids.iter().map(|&id| fences.queue(id).items().count()).sum::<usize>(),
+            outstanding
+        );
     }
 
     sim.clear_faults();

@@ -9,7 +9,8 @@ use crate::units::Address;
 pub(super) fn run(choices: &mut Choices<'_>) {
     let (mut table, mut grid) = (Workspaces::default(), [[None; 3]; 3]);
     while let Some(operation) = choices.operation(3) {
-        let (row, column, id) = (choices.below(3), choices.below(3), IntervalId(choices.below(256) as u32));
+        let (row, column, id) =
+            (choices.below(3), choices.below(3), IntervalId(choices.below(256) as u32));
         let (stream, handle) = (StreamId(row as u32), CublasHandle::Raw(column));
         if operation == 0 {
             let taken = table.take(|_, its| its == handle);

@@ -57,7 +57,7 @@ impl Shadow {
 
     /// A waking counts as the allocation of those pending blocks that have not completed unseen.
     pub fn accept_rises(&mut self, stats: &Stats) {
-        gauges(stats).for_each(|(name, gauge)| self.rises[name] = gauge.allocated as usize);
+        gauges(stats).for_each(|(name, gauge)| self.rises[name] = gauge.allocated);
     }
 
     pub fn reset_peaks(&mut self) {
@@ -79,7 +79,7 @@ impl Model {
         let shadow = &mut self.shadow;
         for (name @ (kind, part), gauge) in gauges(&self.rig.stats()) {
             let (current, peak) = (gauge.current, gauge.peak);
-            let (rises, falls) = (gauge.allocated as usize, gauge.freed as usize);
+            let (rises, falls) = (gauge.allocated, gauge.freed);
             // What the driver has refused to take back is in no segment.
             let is_known = !(self.was_faulty && kind == ReservedBytes && part != Part::All);
             assert!(!is_known || current == shadow.currents[name], "{name:?}");
