@@ -11,6 +11,10 @@ impl<T> Lock<T> {
         Self(super::Mutex::new(value))
     }
 
+    pub fn lock_first(&self) -> Guard<'_, T> {
+        self.lock()
+    }
+
     pub fn lock(&self) -> Guard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -57,9 +57,11 @@ impl<T> Lock<T> {
     fn wait(&self) -> Guard<'_, T> {
         let spins = SPINS.into_iter().map(|count| (0..count).for_each(|_| hint::spin_loop()));
         let naps = NAPS_IN_MICROSECONDS.into_iter().map(Duration::from_micros).map(thread::sleep);
-        if let Some(guard) = spins.chain(naps).find_map(|()| self.try_if_quiet()) {
-            return guard;
-        }
+        spins.chain(naps).find_map(|()| self.try_if_quiet()).unwrap_or_else(|| self.lock_first())
+    }
+
+    /// Keeps the others out until it has the lock.
+    pub fn lock_first(&self) -> Guard<'_, T> {
         self.starving.fetch_add(1, Relaxed);
         loop {
             for _ in 0..SPINS[1] {

@@ -73,7 +73,7 @@ impl SharedHeap {
     }
 
     fn executor_with<'a>(&'a self, backing: MutexGuard<'a, Backing>) -> Executor<'a> {
-        let (lock, heap) = (&self.heap, Some(self.lock()));
+        let (lock, heap) = (&self.heap, Some(self.heap.lock_first()));
         Executor { lock, heap, backing, was_short: false, may_wait: true }
     }
 
@@ -116,7 +116,8 @@ impl Drop for SharedHeap {
     }
 }
 
-/// The right to call the driver for memory. It has both locks, and gives up the heap's for each call.
+/// The right to call the driver for memory. It has both locks, and gives up the heap's for each call. It gets
+/// that back before any other thread, since every miss waits for it.
 ///
 /// Other threads can then allocate from free blocks, free, and poll fences. So no block's id stays
 /// valid across such a call, unless the block is live or claimed.
@@ -148,7 +149,7 @@ impl Executor<'_> {
         releases.into_iter().for_each(|release| self.backing.release(release));
         let outcome = calls(&mut self.backing);
         let (events, time) = self.backing.ledger.take_report();
-        self.heap.insert(self.lock.lock()).recorder().count_driver(events, time);
+        self.heap.insert(self.lock.lock_first()).recorder().count_driver(events, time);
         outcome
     }
 
