@@ -54,12 +54,19 @@ pub struct MappedRange {
     /// Lowest first, and never none.
     pub(crate) chunks: Vec<Span>,
     pub(crate) granule: Option<usize>,
+    pub(crate) pool: u32,
 }
 
 impl MappedRange {
     /// All of it.
     pub fn addresses(&self) -> Range<u64> {
         self.chunks[0].start.0..self.chunks[self.chunks.len() - 1].end.0
+    }
+
+    /// Its pool's [number in snapshots](crate::Segment::pool).
+    #[doc(hidden)]
+    pub fn pool_number(&self) -> u32 {
+        self.pool
     }
 
     /// Its chunks, lowest first. A chunk always comes and goes whole.

@@ -77,7 +77,6 @@ impl Span {
     }
 
     /// For figures from outside: `None` if the span would pass [`MAX_BYTES`].
-    #[cfg(any(test, feature = "sim"))]
     pub fn checked(start: u64, len: usize) -> Option<Self> {
         let end = start.checked_add(len as u64)?;
         (end <= MAX_BYTES as u64).then(|| Self::at(Address(start), len))
@@ -88,7 +87,6 @@ impl Span {
         self.end - self.start
     }
 
-    #[cfg(any(test, feature = "sim"))]
     pub fn contains(self, inner: Self) -> bool {
         self.start <= inner.start && inner.end <= self.end
     }

@@ -1,6 +1,5 @@
 //! Making an allocator.
 
-use std::env;
 use std::sync::Arc;
 
 use super::{Allocator, Shared};
@@ -10,6 +9,7 @@ use crate::backing;
 use crate::driver::sim::SimDriver;
 use crate::driver::{Device, Driver, cuda};
 use crate::error::{Error, Result};
+use crate::heap::slow_path::pools;
 use crate::settings::{self, Change, Divisions, Settings, Slack};
 
 /// The settings of an [`Allocator`] to be.
@@ -122,6 +122,12 @@ impl Builder {
         self.change(Change::Backtraces(is_on))
     }
 
+    /// Makes every chunk [exportable](Allocator::export) and RDMA-capable, as far as the device
+    /// can. NCCL and RDMA libraries can then register any block. It has no effect on the fallback.
+    pub fn exportable(self, is_exportable: bool) -> Self {
+        self.change(Change::Exportable(is_exportable))
+    }
+
     /// Uses a simulated driver instead of the real one (feature `sim`).
     #[cfg(feature = "sim")]
     pub fn simulated(mut self, sim: &SimDriver) -> Self {
@@ -134,7 +140,10 @@ impl Builder {
         let settings = self.settings()?;
         let device = Device::open(self.driver()?, self.device)?;
         settings.check_for(device.total_bytes)?;
-        let shared = Shared::new(device.clone(), backing::select(&device, &settings)?, settings);
+        let kind = backing::select(&device, &settings)?;
+        let flags = settings.is_exportable.then(|| pools::all_flags(kind, &device)).transpose()?;
+        let shared = Shared::new(device, kind, settings);
+        shared.heap.lock().set_general_flags(flags.unwrap_or_default());
         #[cfg(feature = "sim")]
         let shared = Shared { sim: self.sim, ..shared };
         let allocator = Allocator(Arc::new(shared));
@@ -151,8 +160,14 @@ impl Builder {
         self
     }
 
+    /// These come after the environment's settings, and before the builder's.
+    pub(crate) fn starting_with(mut self, changes: &[Change]) -> Self {
+        self.steps.splice(..0, changes.iter().cloned().map(Step::Change));
+        self
+    }
+
     pub(crate) fn settings(&self) -> Result<Settings> {
-        let mut changes = from_environment()?;
+        let mut changes = settings::from_environment()?;
         for step in &self.steps {
             match step {
                 Step::Change(change) => changes.push(change.clone()),
@@ -176,14 +191,4 @@ impl Builder {
         }
         cuda::load()
     }
-}
-
-fn from_environment() -> Result<Vec<Change>> {
-    let text = env::var_os(settings::VARIABLE).unwrap_or_default();
-    settings::parse(&text.to_string_lossy()).map_err(|error| match error {
-        Error::InvalidSetting { name, problem } => {
-            Error::setting(name, format!("in {} {problem}", settings::VARIABLE))
-        }
-        other => other,
-    })
 }

@@ -7,6 +7,7 @@ use crate::backend::{Backend, FallbackReason};
 use crate::driver::cuda::require_parent;
 use crate::error::{Error, Result, warn};
 use crate::heap::inspect;
+use crate::heap::slow_path::pools;
 use crate::settings::{self, Change};
 
 impl Allocator {
@@ -28,14 +29,21 @@ impl Allocator {
     /// If one is refused, none changes. Only the backend can't change any more. Under a lower limit
     /// the allocator trims what it can, and grows no more until it is within it.
     pub fn configure(&self, text: &str) -> Result<()> {
-        let (changes, device_bytes) = (settings::parse(text)?, self.0.device.total_bytes);
+        self.apply(&settings::parse(text)?)
+    }
+
+    pub(crate) fn apply(&self, changes: &[Change]) -> Result<()> {
         require_parent()?;
+        let device_bytes = self.0.device.total_bytes;
+        let wants_flags = changes.contains(&Change::Exportable(true));
+        let flags =
+            wants_flags.then(|| pools::all_flags(self.0.kind, &self.0.device)).transpose()?;
         let mut heap = self.lock();
         let mut settings = heap.settings().clone();
         let ignored = settings.ignored(self.backend());
         for change in changes {
-            self.refuse_another_backend(&change)?;
-            settings.apply(change)?;
+            self.refuse_another_backend(change)?;
+            settings.apply(change.clone())?;
         }
         settings.check_for(device_bytes)?;
         let limit = settings.limit(device_bytes);
@@ -43,6 +51,9 @@ impl Allocator {
         let is_above = |limit| limit < inspect::stats(&heap).reserved_bytes.all.current;
         let limit = limit.filter(|&limit| is_new || is_above(limit));
         self.0.has_history.store(settings.history > 0, Ordering::Relaxed);
+        if settings.is_exportable != heap.settings().is_exportable {
+            heap.set_general_flags(flags.filter(|_| settings.is_exportable).unwrap_or_default());
+        }
         heap.set_settings(settings);
         drop(heap);
         self.warn_of_ignored(&ignored);

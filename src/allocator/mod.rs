@@ -20,6 +20,8 @@ use self::out_of_memory::Callback;
 pub use self::out_of_memory::Remedy;
 pub use self::pool::{Pool, PoolBuilder};
 pub use self::sharing::{Export, Import};
+#[cfg(all(feature = "_ipc", target_os = "linux"))]
+pub(crate) use self::sharing::{ExportHold, ImportedChunks};
 pub(crate) use self::stream::sealed::Register;
 pub use self::stream::{Stream, StreamSource};
 use crate::backend::{Backend, FallbackReason};

@@ -5,7 +5,7 @@ use std::sync::Once;
 
 use crate::error::warn;
 
-/// An exportable pool is about to sleep while a graph exists. NCCL may have had its peers map the
+/// A pool with exportable chunks is about to sleep while a graph exists. NCCL may have had its peers map the
 /// pool's chunks for that graph, and they would go on using the old ones after the waking.
 pub(super) fn warn_of_graph_registrations(pool: &str) {
     static ONCE: Once = Once::new();

@@ -1,15 +1,18 @@
 //! Sharing blocks with other processes.
 
 use std::fmt;
+use std::ops::Range;
 
 use super::{Allocator, Stream};
 use crate::block::Block;
 use crate::description::Description;
-use crate::driver::{BorrowedDescriptor, Descriptor};
+use crate::driver::cuda::require_parent;
+use crate::driver::{BorrowedDescriptor, Descriptor, RawChunk};
 use crate::error::{Error, Result};
-use crate::heap::Executor;
+use crate::heap::Heap;
 use crate::heap::slow_path::sharing;
 use crate::streams::Fence;
+use crate::sync::Guard;
 use crate::types::BlockId;
 use crate::units::Address;
 
@@ -21,10 +24,25 @@ use crate::units::Address;
 #[derive(Debug)]
 #[must_use = "the memory can be reused as soon as this and the block have gone"]
 pub struct Export {
-    allocator: Allocator,
-    block: BlockId,
     description: String,
     descriptors: Vec<Descriptor>,
+    _hold: ExportHold,
+}
+
+/// An export whose descriptors are made on demand, so that few need be open at once.
+#[derive(Debug)]
+pub(crate) struct ExportHold {
+    allocator: Allocator,
+    block: BlockId,
+    pub description: Description,
+    chunks: Vec<RawChunk>,
+}
+
+/// Another process's chunks on their way to an [`Import`], so that few descriptors need be open at
+/// once.
+pub(crate) struct ImportedChunks<'a> {
+    allocator: &'a Allocator,
+    chunks: Vec<RawChunk>,
 }
 
 /// Another process's block, mapped here. It stays valid if that process dies.
@@ -42,10 +60,11 @@ pub struct Import {
 }
 
 impl Allocator {
-    /// Exports a block of an [exportable](super::PoolBuilder::exportable) pool.
+    /// Exports a block of an [exportable](super::PoolBuilder::exportable) pool, or any block that was
+    /// allocated under the [setting](super::Builder::exportable) of that name.
     ///
-    /// An importer can read and write the whole of the block's chunks, and so whatever else of that
-    /// pool lies in them. Nothing orders its work with this process's: finish the block's stream
+    /// An importer can read and write the whole of the block's chunks, and so whatever else lies
+    /// in them. Nothing orders its work with this process's: finish the block's stream
     /// before it starts.
     ///
     /// ```no_run
@@ -66,17 +85,18 @@ impl Allocator {
         if block.is_empty() {
             return Err(Error::NotExportable("it is empty"));
         }
-        self.export_from(&mut self.executor()?, block.id())
+        require_parent()?;
+        self.hold_for_export(self.lock(), block.id())?.into_export()
     }
 
-    pub(crate) fn export_from(
+    pub(crate) fn hold_for_export(
         &self,
-        executor: &mut Executor<'_>,
+        mut heap: Guard<'_, Heap>,
         block: BlockId,
-    ) -> Result<Export> {
-        let (description, descriptors) = sharing::export(executor, block)?;
-        let (allocator, description) = (self.clone(), description.to_string());
-        Ok(Export { allocator, block, description, descriptors })
+    ) -> Result<ExportHold> {
+        self.0.kind.require_vmm("exporting")?;
+        let (description, chunks) = sharing::begin_export(&mut heap, block, self.0.device.uuid()?)?;
+        Ok(ExportHold { allocator: self.clone(), block, description, chunks })
     }
 
     /// Maps an [`Export`] of this device, for work on `stream`. The descriptors must be in the order
@@ -90,9 +110,65 @@ impl Allocator {
         stream: &Stream,
     ) -> Result<Import> {
         stream.id_in(self)?;
-        let described @ Description { offset, len, .. } = description.parse()?;
-        let start = self.executor()?.unlocked(|backing| backing.import(&described, descriptors))?;
+        let (described, mut chunks) = (description.parse()?, ImportedChunks::new(self));
+        chunks.check(&described, descriptors.len())?;
+        chunks.add(descriptors)?;
+        chunks.map(&described, stream)
+    }
+}
+
+impl ExportHold {
+    /// For the chunks at these places, as far as it has them.
+    pub fn descriptors(&self, places: Range<usize>) -> Result<Vec<Descriptor>> {
+        let chunks = self.chunks.iter().take(places.end).skip(places.start);
+        let device = self.allocator.open_device();
+        Ok(device.call(|driver| chunks.map(|&chunk| driver.export_chunk(chunk)).collect())?)
+    }
+
+    pub fn into_export(self) -> Result<Export> {
+        let descriptors = self.descriptors(0..self.chunks.len())?;
+        Ok(Export { description: self.description.to_string(), descriptors, _hold: self })
+    }
+}
+
+impl Drop for ExportHold {
+    fn drop(&mut self) {
+        if let Some(mut heap) = self.allocator.lock_for_drop() {
+            sharing::end_export(&mut heap, self.block);
+        }
+    }
+}
+
+impl<'a> ImportedChunks<'a> {
+    pub fn new(allocator: &'a Allocator) -> Self {
+        Self { allocator, chunks: Vec::new() }
+    }
+
+    /// Opens the next chunks.
+    pub fn add(&mut self, descriptors: &[BorrowedDescriptor<'_>]) -> Result<()> {
+        let chunks = &mut self.chunks;
+        self.allocator.executor()?.unlocked(|backing| backing.open_imported(descriptors, chunks))
+    }
+
+    /// `stream` is the allocator's.
+    pub fn map(self, described: &Description, stream: &Stream) -> Result<Import> {
+        let &Description { offset, len, .. } = described;
+        let start =
+            self.allocator.executor()?.unlocked(|it| it.map_import(described, &self.chunks))?;
         Ok(Import { stream: stream.clone(), start, offset, len, fences: Vec::new() })
+    }
+
+    fn check(&self, described: &Description, count: usize) -> Result<()> {
+        self.allocator.executor()?.unlocked(|it| it.check_import(described, count).map(drop))
+    }
+}
+
+/// A mapping keeps its chunk alive, so the handles can go.
+impl Drop for ImportedChunks<'_> {
+    fn drop(&mut self) {
+        if let Some(mut executor) = self.allocator.executor_for_drop() {
+            executor.unlocked(|backing| backing.close_imported(&self.chunks));
+        }
     }
 }
 
@@ -110,15 +186,6 @@ impl Export {
         #[cfg(windows)]
         let borrow = std::os::windows::io::AsHandle::as_handle;
         self.descriptors.iter().map(borrow).collect()
-    }
-}
-
-impl Drop for Export {
-    fn drop(&mut self) {
-        self.descriptors.clear();
-        if let Some(mut heap) = self.allocator.lock_for_drop() {
-            sharing::end_export(&mut heap, self.block);
-        }
     }
 }
 

@@ -60,7 +60,7 @@ impl Pool {
         sleep::begin(&mut executor, self.id())?;
         allocator.note_sleepers(&executor);
         let may_be_registered =
-            executor.pools()[self.id()].options.is_exportable && executor.has_graphs();
+            executor.pools().flags(self.id()).descriptors && executor.has_graphs();
         drop(executor);
         if may_be_registered {
             nccl::warn_of_graph_registrations(self.name());

@@ -11,7 +11,7 @@ use super::observers::{Mapping, Observers};
 use super::release_queue::{ReleaseCall, ReleaseQueue};
 use crate::description::Description;
 use crate::driver::{
-    BorrowedDescriptor, ChunkFlags, CopyStream, Descriptor, Device, Driver, Outcome, RawChunk,
+    BorrowedDescriptor, ChunkFlags, CopyStream, Device, Driver, Outcome, RawChunk,
 };
 use crate::error::{DriverError, Error, Result, code};
 use crate::stats::SizeClass;
@@ -208,29 +208,39 @@ impl Backing {
         Ok(())
     }
 
-    pub fn export(&mut self, chunks: &[RawChunk]) -> Outcome<Vec<Descriptor>> {
-        self.timed(|_, driver| chunks.iter().map(|&chunk| driver.export_chunk(chunk)).collect())
+    /// Checks an export that has `count` chunks, and gives the granule.
+    pub fn check_import(&self, described: &Description, count: usize) -> Result<usize> {
+        let granule = self.kind.require_vmm("importing")?;
+        imports::check(described, count, &self.device, granule).map(|()| granule)
+    }
+
+    /// Adds a handle to `chunks` for each descriptor, until one is refused.
+    pub fn open_imported(
+        &mut self,
+        descriptors: &[BorrowedDescriptor<'_>],
+        chunks: &mut Vec<RawChunk>,
+    ) -> Result<()> {
+        self.kind.require_vmm("importing")?;
+        let opened = self.timed(|_, driver| {
+            descriptors.iter().try_for_each(|&it| driver.import_chunk(it).map(|it| chunks.push(it)))
+        });
+        opened.map_err(|error| imports::blame(chunks.len(), error))
+    }
+
+    pub fn close_imported(&mut self, chunks: &[RawChunk]) {
+        self.roll_back(chunks.iter().copied().map(ReleaseCall::ReleaseImported).collect());
     }
 
     /// Maps all of another process's chunks side by side, or none, and gives the start of the first.
-    pub fn import(
-        &mut self,
-        described: &Description,
-        descriptors: &[BorrowedDescriptor<'_>],
-    ) -> Result<Address> {
-        let granule = self.kind.require_vmm("importing")?;
-        imports::check(described, descriptors.len(), &self.device, granule)?;
+    pub fn map_import(&mut self, described: &Description, chunks: &[RawChunk]) -> Result<Address> {
+        let granule = self.check_import(described, chunks.len())?;
         self.flush()?;
         let len = described.chunks.iter().sum();
         let whole = self.reserve(len, len, granule)?;
         let (mut undo, mut spans) = (vec![ReleaseCall::FreeReservation(whole)], Vec::<Span>::new());
-        for (index, (&len, &descriptor)) in described.chunks.iter().zip(descriptors).enumerate() {
+        for (index, (&len, &chunk)) in described.chunks.iter().zip(chunks).enumerate() {
             let span = Span::at(spans.last().map_or(whole.start, |below| below.end), len);
-            let mapped = self.timed(|this, driver| {
-                let chunk = driver.import_chunk(descriptor)?;
-                undo.push(ReleaseCall::ReleaseImported(chunk));
-                this.map_chunk(driver, span, chunk, &mut undo)
-            });
+            let mapped = self.timed(|this, driver| this.map_chunk(driver, span, chunk, &mut undo));
             if let Err(error) = mapped {
                 self.roll_back(undo);
                 return Err(imports::blame(index, error));
@@ -238,9 +248,6 @@ impl Backing {
             spans.push(span);
         }
         self.imports.insert(whole.start, spans);
-        // A mapping keeps its chunk alive, so the handles can go.
-        undo.retain(|call| matches!(call, ReleaseCall::ReleaseImported(_)));
-        self.roll_back(undo);
         Ok(whole.start)
     }
 

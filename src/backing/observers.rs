@@ -117,7 +117,7 @@ impl Observers {
         self.device.lend_context(|| {
             for run in runs {
                 let chunks = run.iter().map(|it| it.span).collect();
-                let range = MappedRange { chunks, granule: self.granule };
+                let range = MappedRange { chunks, granule: self.granule, pool: run[0].pool.0 };
                 let hears =
                     |it: &Listener| is_told(it) && it.pool.is_none_or(|it| it == run[0].pool);
                 for listener in self.listeners.iter_mut().filter(|it| hears(it)) {

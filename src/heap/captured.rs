@@ -33,7 +33,7 @@ pub(crate) fn is_in_step_with_thread(heap: &mut Heap, stream: StreamId) -> Outco
 
 /// Holds a block for the graph of the capture `id`, where a stream other than its own uses it.
 pub(crate) fn hold_for_capture(heap: &mut Heap, block: BlockId, id: CaptureId) {
-    if let Some(graph) = heap.captures.find(|it| it.id == Some(id)).map(|it| it.graph) {
+    if let Some(graph) = heap.captures.with_id(id).map(|it| it.graph) {
         hold_in_any_pool(heap, block, graph);
     }
 }
@@ -111,7 +111,7 @@ fn find(heap: &mut Heap, id: CaptureId) -> Outcome<Option<(GraphId, PoolId)>> {
             heap.captures.set_id(graph, heap.device.capture_id(key.raw)?);
         }
     }
-    Ok(heap.captures.find(|it| it.id == Some(id)).map(|it| (it.graph, it.pool)))
+    Ok(heap.captures.with_id(id).map(|it| (it.graph, it.pool)))
 }
 
 /// A capture is a user of each of its streams.

@@ -39,11 +39,14 @@ pub(crate) fn allocate_any_free(
     request: Request,
     purpose: Purpose,
 ) -> Result<Option<Allocation>> {
-    allocate_with(heap, request, purpose, |heap, request| {
-        let request = Request { len: heap.memory.policy.rounded(request.bytes), ..request };
-        let target = placement::in_free_blocks(heap.memory.view(), request, SearchMode::Usual)?;
-        Some(occupy(heap, target, request))
-    })
+    allocate_with(heap, request, purpose, allocate_anywhere)
+}
+
+/// [`allocate_any_free`] for a request that has its pool.
+pub(super) fn allocate_anywhere(heap: &mut Heap, request: Request) -> Option<Allocation> {
+    let request = Request { len: heap.memory.policy.rounded(request.bytes), ..request };
+    let target = placement::in_free_blocks(heap.memory.view(), request, SearchMode::Usual)?;
+    Some(occupy(heap, target, request))
 }
 
 /// [`allocate`] for a request that has its pool. It calls no driver, but at a takeover.

@@ -32,6 +32,11 @@ pub(crate) fn identify_capture(heap: &mut Heap, graph: GraphId, id: CaptureId) {
     heap.captures.set_id(graph, Some(id));
 }
 
+/// The capture `id` is of the body of one of the graph's conditional nodes.
+pub(crate) fn nest_capture(heap: &mut Heap, graph: GraphId, id: CaptureId) {
+    heap.captures.nest(graph, id);
+}
+
 /// Nobody says when a workspace or a recorded block is used, so its stream's being in a capture must
 /// do. This comes before the driver ends the capture, while it still tells of the streams in it.
 pub(crate) fn hold_reachable_blocks(heap: &mut Heap) {

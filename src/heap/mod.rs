@@ -27,6 +27,8 @@ mod growth;
 pub(crate) mod inspect;
 mod waits;
 
+pub(crate) mod graph_memory;
+
 pub(crate) mod slow_path;
 
 #[cfg(feature = "sim")]

@@ -2,8 +2,7 @@
 //!
 //! When its last graph has gone and the launches have run, the reservations of its graphs join its
 //! ordinary part. When its owner has gone too, all its reservations join the general pool, live blocks
-//! and all. A pool that is asleep, or whose chunks have flags, stays until it is empty instead: an
-//! importer must never find others' data in a chunk.
+//! and all. A pool that is asleep or isolated stays until it is empty instead.
 
 use super::memory::Memory;
 use crate::placement::FreeChunk;
@@ -60,7 +59,7 @@ fn end_if_unused(memory: &mut Memory, id: PoolId) {
 }
 
 fn must_be_emptied(memory: &Memory, id: PoolId) -> bool {
-    memory.pools[id].has_flags || memory.pools[id].is_asleep
+    memory.pools.is_isolated(id) || memory.pools[id].is_asleep
 }
 
 fn is_out_of_use(memory: &Memory, reservation: ReservationId) -> bool {

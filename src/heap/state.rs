@@ -5,14 +5,14 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::memory::Memory;
-use crate::driver::{Device, Outcome};
+use crate::driver::{ChunkFlags, Device, Outcome};
 use crate::placement::Policy;
 use crate::settings::Settings;
 use crate::streams::{Fence, StreamFences, StreamKey};
 use crate::tables::{
     AddressTable, CaptureTable, Epochs, Holds, Layout, PoolTable, Recorder, Workspaces,
 };
-use crate::types::{BlockId, Epoch, GraphId, StreamId};
+use crate::types::{BlockId, Epoch, GraphId, PoolId, StreamId};
 use crate::units::Address;
 
 /// What the passing of a fence sets free.
@@ -76,6 +76,11 @@ impl Heap {
         self.memory.policy = self.memory.policy.with_settings(settings);
     }
 
+    /// For the new chunks of all pools that have no flags of their own.
+    pub fn set_general_flags(&mut self, flags: ChunkFlags) {
+        self.memory.pools.set_flags(PoolId::GENERAL, flags);
+    }
+
     pub fn blocks(&self) -> &Layout {
         &self.memory.blocks
     }
@@ -95,6 +100,10 @@ impl Heap {
     #[inline]
     pub fn find_stream(&mut self, key: StreamKey) -> Option<StreamId> {
         self.streams.table.find_again(key)
+    }
+
+    pub fn stream_handle(&self, stream: StreamId) -> u64 {
+        self.streams.table.handle(stream)
     }
 
     /// From now on, each fence is behind the work of every known stream.

@@ -2,7 +2,6 @@
 
 use super::plan::{Conditions, FreeChunk, SearchMode, Target};
 use super::view::View;
-use crate::driver::ChunkFlags;
 use crate::tables::{Physical, State};
 use crate::types::{BlockId, Request, StreamId};
 use crate::units::Span;
@@ -20,7 +19,7 @@ pub(super) struct ChunkTraits {
     pub is_busy: bool,
     /// Whether it is in another pool than the request.
     pub is_foreign: bool,
-    /// A chunk with flags never leaves its pool, and none without them enters such a pool.
+    /// Whether it has the flags that the request needs, and may come to its pool.
     pub can_move: bool,
 }
 
@@ -46,7 +45,7 @@ impl FreeRun {
 
 /// The free chunks outside `target`, best first: idle ones, and those in the stream's cache.
 pub(super) fn find(
-    view @ View { blocks, chunks, .. }: View<'_>,
+    view @ View { blocks, chunks, pools, .. }: View<'_>,
     request: Request,
     target: Target,
     conditions: Conditions,
@@ -66,7 +65,7 @@ pub(super) fn find(
             let is_busy = !conditions.is_stream_idle
                 && blocks.covering(near, span).any(|id| blocks.state(id) != State::Idle);
             let can_move = matches!(chunks[id].physical, Physical::Chunk(_, it) if it == conditions.flags)
-                && (!is_foreign || conditions.flags == ChunkFlags::default());
+                && pools.can_exchange_chunks(blocks.pool(near).id(), request.pool.id());
             let traits = ChunkTraits { len: span.len(), is_busy, is_foreign, can_move };
             found.push((FreeChunk { id, span, near }, traits));
         }

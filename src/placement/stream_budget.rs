@@ -38,10 +38,8 @@ pub(crate) fn other_streams_blocks(
 
 /// Whether the stream has cached chunks that it can have for this request only once they are idle.
 pub(crate) fn has_unmovable_cache(View { blocks, pools, .. }: View<'_>, request: Request) -> bool {
-    let has_flags = |pool: SizePool| pools.get(pool.id()).is_some_and(|it| it.has_flags);
     pools.releasable().any(|pool| {
-        pool.id() != request.pool.id()
-            && (has_flags(pool) || has_flags(request.pool))
+        !pools.can_exchange_chunks(pool.id(), request.pool.id())
             && !blocks.free().cached(pool, request.stream).is_empty()
     })
 }

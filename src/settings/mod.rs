@@ -7,7 +7,7 @@ mod values;
 use std::fmt;
 
 pub(crate) use self::divisions::Divisions;
-pub(crate) use self::parse::parse;
+pub(crate) use self::parse::{from_environment, parse};
 #[cfg(feature = "cli")]
 pub(crate) use self::values::size;
 use crate::backend::Backend;
@@ -51,6 +51,7 @@ pub(crate) enum Change {
     MaxSplitMib(Option<usize>),
     History(usize),
     Backtraces(bool),
+    Exportable(bool),
     /// A key of PyTorch's that has no meaning here.
     Foreign(&'static str),
 }
@@ -68,6 +69,7 @@ pub(crate) struct Settings {
     /// The most entries to keep.
     pub history: usize,
     pub backtraces: bool,
+    pub is_exportable: bool,
     foreign: Vec<&'static str>,
 }
 
@@ -89,6 +91,7 @@ impl Settings {
             Change::MaxSplitMib(mib) => self.max_split_mib = mib,
             Change::History(entries) => self.history = entries,
             Change::Backtraces(is_on) => self.backtraces = is_on,
+            Change::Exportable(is_on) => self.is_exportable = is_on,
             Change::Foreign(key) if self.foreign.contains(&key) => {}
             Change::Foreign(key) => self.foreign.push(key),
         }
@@ -149,6 +152,7 @@ impl fmt::Display for Settings {
             ("chunk_size", or(self.chunk_size.map(values::exact_size), "auto")),
             ("history", self.history.to_string()),
             ("backtraces", self.backtraces.to_string()),
+            ("exportable", self.is_exportable.to_string()),
             ("roundup_power2_divisions", self.divisions.to_string()),
             ("per_process_memory_fraction", or(self.memory_fraction, "1")),
             ("garbage_collection_threshold", or(self.collection_threshold, "none")),
@@ -159,6 +163,10 @@ impl fmt::Display for Settings {
 }
 
 impl Change {
+    pub fn has_key_of(&self, other: &Self) -> bool {
+        std::mem::discriminant(self) == std::mem::discriminant(other)
+    }
+
     fn check(&self) -> Result<()> {
         let not_a_share = |share: f64| format!("must be a fraction from 0 to 1, not {share}");
         let (key, problem) = match *self {

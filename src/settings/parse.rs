@@ -1,7 +1,7 @@
 //! Settings as text: `key:value,key:value`, as in `PYTORCH_ALLOC_CONF`.
 
 use super::values::{count, fraction, mebibytes, size, switch};
-use super::{Change, Divisions, Slack};
+use super::{Change, Divisions, Slack, VARIABLE};
 use crate::backend::Backend;
 use crate::error::{Error, Result};
 
@@ -10,13 +10,14 @@ const MAX_BYTES: usize = 4096;
 
 type Reader = fn(&str) -> Result<Change, String>;
 
-const KEYS: [(&str, Reader); 11] = [
+const KEYS: [(&str, Reader); 12] = [
     ("backend", backend),
     ("limit", |text| optional(text, size).map(Change::Limit)),
     ("slack", slack),
     ("chunk_size", |text| optional(text, size).map(Change::ChunkSize)),
     ("history", history),
     ("backtraces", |text| switch(text).map(Change::Backtraces)),
+    ("exportable", |text| switch(text).map(Change::Exportable)),
     ("roundup_power2_divisions", |text| divisions(text).map(Box::new).map(Change::Divisions)),
     ("per_process_memory_fraction", |text| fraction(text).map(Change::MemoryFraction)),
     ("garbage_collection_threshold", |it| optional(it, fraction).map(Change::CollectionThreshold)),
@@ -67,6 +68,17 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Change>> {
     Ok(changes.into_iter().map(|(_, change)| change).collect())
 }
 
+/// Those of `CUVMM_CONF`.
+pub(crate) fn from_environment() -> Result<Vec<Change>> {
+    let text = std::env::var_os(VARIABLE).unwrap_or_default();
+    parse(&text.to_string_lossy()).map_err(|error| match error {
+        Error::InvalidSetting { name, problem } => {
+            Error::setting(name, format!("in {VARIABLE} {problem}"))
+        }
+        other => other,
+    })
+}
+
 impl Change {
     fn contradicts(&self, other: &Self) -> bool {
         match (self, other) {
@@ -75,7 +87,7 @@ impl Change {
             | (&Self::ExpandableSegments(is_expandable), &Self::Backend(backend)) => {
                 is_expandable == (backend == Some(Backend::Fallback))
             }
-            _ => std::mem::discriminant(self) == std::mem::discriminant(other) && self != other,
+            _ => self.has_key_of(other) && self != other,
         }
     }
 }

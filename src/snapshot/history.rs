@@ -65,7 +65,11 @@ impl History {
             Some(last) if last.action == action && touches(last) => {
                 (last.address, last.size) = (last.address.min(start), last.size + chunk.len());
             }
-            _ if self.capacity > 0 => self.add(action, start, chunk.len(), 0, Origin::default()),
+            _ if self.capacity > 0 => {
+                // Only the labels: a backtrace for each chunk would hold the heap's lock for long.
+                let origin = (action == Action::Unmap).then(|| Origin::here(false));
+                self.add(action, start, chunk.len(), 0, origin.unwrap_or_default());
+            }
             _ => {}
         }
     }

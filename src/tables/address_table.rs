@@ -18,6 +18,8 @@ struct Link {
     next: BlockId,
     /// A bit for each other device that has a stream recorded for the block.
     peers: u64,
+    #[cfg_attr(not(all(feature = "_ipc", target_os = "linux")), expect(dead_code))]
+    is_offered: bool,
 }
 
 /// A block that has been inserted is found by its start, and by nothing else, until it is removed.
@@ -36,7 +38,7 @@ impl AddressTable {
         }
         let bucket = self.bucket(address);
         let next = std::mem::replace(&mut self.buckets[bucket], id);
-        self.links[id.0 as usize] = Link { address, next, peers: 0 };
+        self.links[id.0 as usize] = Link { address, next, peers: 0, is_offered: false };
     }
 
     /// Gives the block and its peers.
@@ -71,6 +73,22 @@ impl AddressTable {
         self.links[id.0 as usize].peers |= 1 << device;
     }
 
+    pub fn has_peers(&self, id: BlockId) -> bool {
+        self.links[id.0 as usize].peers != 0
+    }
+
+    /// Other processes have been offered the block. The mark goes with it, so it tells the block
+    /// from a later one at the same address.
+    #[cfg(all(feature = "_ipc", target_os = "linux"))]
+    pub fn mark_offered(&mut self, id: BlockId) {
+        self.links[id.0 as usize].is_offered = true;
+    }
+
+    #[cfg(all(feature = "_ipc", target_os = "linux"))]
+    pub fn find_offered(&self, address: Address) -> Option<BlockId> {
+        self.find(address).filter(|id| self.links[id.0 as usize].is_offered)
+    }
+
     #[inline(always)]
     fn bucket(&self, address: Address) -> usize {
         let scattered = address.0.wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -80,7 +98,8 @@ impl AddressTable {
     #[cold]
     fn make_room(&mut self, id: BlockId) {
         let count = (id.0 as usize + 1).next_power_of_two();
-        self.links.resize(count, Link { address: Address(0), next: END, peers: 0 });
+        self.links
+            .resize(count, Link { address: Address(0), next: END, peers: 0, is_offered: false });
         self.buckets = vec![END; SPREAD * count];
         for id in 0..count {
             let Link { address, .. } = self.links[id];

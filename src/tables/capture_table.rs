@@ -17,6 +17,8 @@ pub(crate) struct Capture {
     pub graph: GraphId,
     /// `None` until the driver has been seen to begin it.
     pub id: Option<CaptureId>,
+    /// The captures of the bodies of its conditional nodes.
+    nested: Vec<CaptureId>,
     pub pool: PoolId,
     pub thread: ThreadKey,
     /// The streams that are known to be in it, first the one that it began on.
@@ -43,6 +45,10 @@ impl CaptureTable {
         self.open.iter().find(|it| is_chosen(it))
     }
 
+    pub fn with_id(&self, id: CaptureId) -> Option<&Capture> {
+        self.find(|it| it.id == Some(id) || it.nested.contains(&id))
+    }
+
     pub fn of_stream(&self, stream: StreamId) -> Option<&Capture> {
         self.find(|it| it.members.contains(&stream))
     }
@@ -67,7 +73,15 @@ impl CaptureTable {
         let (graph, thread) = (GraphId(self.last_graph), ThreadKey::current());
         self.graphs.insert(graph, GraphHolds { pool, blocks: HashSet::new() });
         let (members, fresh) = (vec![origin], HashSet::new());
-        self.open.push(Capture { graph, id: None, pool, thread, members, fresh });
+        self.open.push(Capture {
+            graph,
+            id: None,
+            nested: Vec::new(),
+            pool,
+            thread,
+            members,
+            fresh,
+        });
         Ok(graph)
     }
 
@@ -78,6 +92,10 @@ impl CaptureTable {
 
     pub fn set_id(&mut self, graph: GraphId, id: Option<CaptureId>) {
         self.open_mut(graph).into_iter().for_each(|capture| capture.id = id);
+    }
+
+    pub fn nest(&mut self, graph: GraphId, id: CaptureId) {
+        self.open_mut(graph).into_iter().for_each(|capture| capture.nested.push(id));
     }
 
     /// Says whether the stream is new to the capture.

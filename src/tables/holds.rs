@@ -107,7 +107,6 @@ impl Holds {
         self.blocks.iter().map(|(&block, entry)| (block, entry.handle)).collect()
     }
 
-    #[cfg(feature = "sim")]
     pub fn count(&self, block: BlockId) -> usize {
         self.blocks.get(&block).map_or(0, |entry| entry.holds)
     }

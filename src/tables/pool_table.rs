@@ -42,10 +42,8 @@ impl std::iter::Sum for PoolBytes {
 
 pub(crate) struct NamedPool {
     pub options: PoolOptions,
-    /// Those of its next chunk.
-    pub flags: ChunkFlags,
-    /// Whether any of its chunks may have a flag.
-    pub has_flags: bool,
+    /// Those of its next chunk. With `None` it has the general pool's.
+    flags: Option<ChunkFlags>,
     pub is_asleep: bool,
     /// Whether its owner still has it.
     pub is_open: bool,
@@ -59,6 +57,11 @@ pub(crate) struct NamedPool {
 }
 
 impl NamedPool {
+    /// In blocks that have been freed and are still held.
+    pub fn pending(&self) -> usize {
+        self.bytes.iter().map(|part| part.active as usize).sum::<usize>() - self.live
+    }
+
     pub fn held(&self) -> usize {
         self.bytes.iter().map(|part| part.held as usize).sum()
     }
@@ -75,6 +78,7 @@ pub(crate) struct PoolTable {
     used: Vec<PoolId>,
     sleepers: usize,
     kept: PoolBytes,
+    general_flags: ChunkFlags,
 }
 
 impl std::ops::Index<PoolId> for PoolTable {
@@ -89,8 +93,7 @@ impl PoolTable {
     pub fn open(&mut self, options: PoolOptions, flags: ChunkFlags) -> PoolId {
         let index = self.pools.insert(NamedPool {
             options,
-            flags,
-            has_flags: flags != ChunkFlags::default(),
+            flags: Some(flags).filter(|&it| it != ChunkFlags::default()),
             is_asleep: false,
             is_open: true,
             graphs: 0,
@@ -140,8 +143,13 @@ impl PoolTable {
         self[id].graphs == 0
     }
 
+    /// For a pool that is not isolated, this sets those of all such pools.
     pub fn set_flags(&mut self, id: PoolId, flags: ChunkFlags) {
-        self.get_mut(id).flags = flags;
+        if self.is_isolated(id) {
+            self.get_mut(id).flags = Some(flags);
+        } else {
+            self.general_flags = flags;
+        }
     }
 
     pub fn set_asleep(&mut self, id: PoolId, is_asleep: bool) {
@@ -161,6 +169,11 @@ impl PoolTable {
         if self.is_kept(part) {
             self.kept.add(by);
         }
+    }
+
+    /// It is of a named pool.
+    pub fn bytes(&self, part: PoolPart) -> PoolBytes {
+        self[part.id()].bytes[usize::from(part.is_captured())]
     }
 
     pub fn kept(&self) -> PoolBytes {
@@ -186,7 +199,17 @@ impl PoolTable {
     }
 
     pub fn flags(&self, id: PoolId) -> ChunkFlags {
-        self.get(id).map(|it| it.flags).unwrap_or_default()
+        self.get(id).and_then(|it| it.flags).unwrap_or(self.general_flags)
+    }
+
+    /// Whether it was made with flags of its own. No chunk enters or leaves such a pool: an importer
+    /// must never find another pool's data in one.
+    pub fn is_isolated(&self, id: PoolId) -> bool {
+        self.get(id).is_some_and(|it| it.flags.is_some())
+    }
+
+    pub fn can_exchange_chunks(&self, one: PoolId, other: PoolId) -> bool {
+        one == other || !self.is_isolated(one) && !self.is_isolated(other)
     }
 
     /// How many more physical bytes its own limit allows.
@@ -219,10 +242,6 @@ impl PoolTable {
 impl PoolTable {
     pub fn ids(&self) -> impl Iterator<Item = PoolId> {
         self.pools.iter().map(|(index, _)| PoolId(index as u32 + 1))
-    }
-
-    pub fn bytes(&self, part: PoolPart) -> PoolBytes {
-        self[part.id()].bytes[usize::from(part.is_captured())]
     }
 
     /// Checks the invariant from scratch.

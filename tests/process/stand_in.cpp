@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -23,6 +24,7 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -67,7 +69,10 @@ std::mutex mutex;
 std::deque<Stream> streams{{0}, {1}};
 std::map<char*, Mapping> mappings;
 size_t used[DEVICES];
-const pid_t owner = getpid();
+// The process that called first.
+std::atomic<pid_t> owner = 0;
+// By graph: how many executables it has, less one once it is destroyed, and what runs at -1.
+std::map<Graph*, std::pair<int, std::vector<std::function<void()>>>> graph_uses;
 // A context is its device plus one. A thread's destructors may still call, so this is never freed.
 thread_local std::vector<intptr_t>& contexts = *new std::vector<intptr_t>;
 thread_local unsigned capture_mode = 0;
@@ -100,8 +105,9 @@ void advance() {
 
 template <typename Body>
 int call(Body body) {
-  require(getpid() == owner, "a forked child called it");
+  require(owner == 0 || getpid() == owner, "a forked child called it");
   std::lock_guard lock(mutex);
+  owner = getpid();
   if (is_down) {
     return DEINITIALIZED;
   }
@@ -141,6 +147,14 @@ void require_access(int device, const char* start, size_t size) {
     auto& [base, mapping] = *--above;
     require(at < base + mapping.size && mapping.users.count(device), "the device has no access");
     at = base + mapping.size;
+  }
+}
+
+void count_use(Graph* graph, int change) {
+  if (auto& [count, destructors] = graph_uses[graph]; (count += change) < 0) {
+    for (auto& destructor : std::exchange(destructors, {})) {
+      destructor();
+    }
   }
 }
 
@@ -312,14 +326,15 @@ CALL(cuStreamGetCaptureInfo, (Stream * stream, int* status, Graph** id),
      *id = find(stream).capture, *status = *id != nullptr)
 CALL(cuStreamBeginCapture_v2, (Stream * stream, int), find(stream).capture = new Graph)
 CALL(cuStreamEndCapture, (Stream * stream, Graph** graph),
-     *graph = find(stream).capture, find(stream).capture = nullptr)
+     *graph = find(stream).capture;
+     for (Stream& member : streams) member.capture = member.capture == *graph ? nullptr : member.capture)
 #ifdef OLD
-CALL(cuGraphInstantiate, (Graph * *executable, Graph* graph, void*, char*, size_t), *executable = graph)
+CALL(cuGraphInstantiate, (Graph * *executable, Graph* graph, void*, char*, size_t), count_use(*executable = graph, 1))
 #else
-CALL(cuGraphInstantiateWithFlags, (Graph * *executable, Graph* graph, uint64_t), *executable = graph)
+CALL(cuGraphInstantiateWithFlags, (Graph * *executable, Graph* graph, uint64_t), count_use(*executable = graph, 1))
 #endif
-CALL(cuGraphDestroy, (Graph*))
-CALL(cuGraphExecDestroy, (Graph*))
+CALL(cuGraphDestroy, (Graph * graph), count_use(graph, -1))
+CALL(cuGraphExecDestroy, (Graph * graph), count_use(graph, -1))
 CALL(cuGraphLaunch, (Graph * graph, Stream* stream), for (Work work : *graph) enqueue(find(stream), work))
 
 // A kernel can be loaded and given arguments, but not launched.

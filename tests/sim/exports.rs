@@ -6,7 +6,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 
 use cuvmm::sim::{Calls, Fault, SimConfig};
-use cuvmm::{Allocator, Backend, Block, Contents, Error, Export, Import, Pool};
+use cuvmm::{Allocator, Backend, Block, Contents, Error, Export, Import, Pool, Rdma, Slack};
 
 use crate::rig::*;
 
@@ -61,6 +61,51 @@ fn a_block_that_was_not_made_exportable_is_refused() {
             format!("the block can't be exported: {why}")
         );
     }
+}
+
+#[test]
+fn the_setting_makes_new_chunks_exportable_and_they_still_move() {
+    let rig = Rig::with(Allocator::builder().slack(Slack::Fraction(0.0)));
+    let (lane, plain) = (rig.lane(), rig.pool("plain").build().unwrap());
+    let early = rig.take(64 * MIB, &lane);
+    rig.configure("exportable:true").unwrap();
+    assert!(matches!(rig.export(&early), Err(Error::NotExportable(_))) && plain.is_rdma_capable());
+
+    let block = rig.take(64 * MIB, &lane);
+    lane.queue.finish();
+    let import = import(&rig, &rig.export(&block).unwrap(), &lane);
+    lane.queue.check(import.address(), import.len(), block.address());
+    drop(import);
+    rig.give(block, &lane);
+    let moved = rig.take_in(&plain, 64 * MIB, &lane);
+    assert_eq!((rig.held(), rig.stats().chunks.moved), (128 * MIB, 8));
+    drop(rig.export(&moved).unwrap());
+}
+
+#[test]
+fn under_the_setting_an_exportable_pool_still_has_chunks_of_its_own() {
+    let rig = Rig::with(Allocator::builder().exportable(true).slack(Slack::Fraction(0.0)));
+    let pool = rig.pool("shared").exportable(true).rdma(Rdma::Required).build().unwrap();
+    let lane = rig.lane();
+    for _ in 0..2 {
+        rig.cycle(64 * MIB, &lane);
+        lane.queue.finish();
+        rig.give(rig.take_in(&pool, 64 * MIB, &lane), &lane);
+        lane.queue.finish();
+    }
+    assert_eq!(rig.stats().chunks.moved, 0);
+}
+
+#[test]
+fn the_setting_goes_without_what_the_device_lacks_or_refuses() {
+    let settings = || Allocator::builder().exportable(true);
+    let can_export = |rig: &Rig| rig.export(&rig.take(MIB, &rig.lane())).is_ok();
+    assert!(!can_export(&Rig::with(settings().backend(Backend::Fallback))));
+    assert!(!can_export(&Rig::new(SimConfig::default().handle_types(false, false), settings())));
+
+    let rig = Rig::new(SimConfig::default().handle_types(true, true), settings());
+    rig.sim.inject(Fault::new(Calls::FABRIC_CREATE | Calls::RDMA_ACCESS, NOT_SUPPORTED));
+    assert!(can_export(&rig));
 }
 
 #[test]
@@ -203,4 +248,16 @@ fn a_driver_that_is_short_or_lost_is_not_blamed_on_the_export() {
         let outcome = rig.import(export.description(), &export.descriptors(), &lane.stream);
         assert!(matches!(outcome, Err(Error::Driver(error)) if error.code == code));
     }
+}
+
+#[test]
+fn a_refusal_does_not_count_a_pool_that_ends_with_it() {
+    let rig = Rig::with(Allocator::builder().limit(GIB));
+    let (lane, pool) = (rig.lane(), exportable(&rig));
+    let (_wall, block) = (rig.take(512 * MIB, &lane), written(&rig, &pool, &lane));
+    let export = rig.export(&block).unwrap();
+    rig.free(block).unwrap();
+    rig.trim().unwrap();
+    drop((pool, export));
+    assert_eq!((rig.refused(GIB, &lane).held, rig.held()), (512 * MIB, 512 * MIB));
 }

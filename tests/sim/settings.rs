@@ -6,7 +6,7 @@ use cuvmm::{Allocator, Backend, Builder, Error, Slack};
 use crate::rig::*;
 
 const DEFAULTS: &str = "backend:vmm,limit:none,slack:0.01,chunk_size:auto,history:0,\
-    backtraces:false,roundup_power2_divisions:1,per_process_memory_fraction:1,\
+    backtraces:false,exportable:false,roundup_power2_divisions:1,per_process_memory_fraction:1,\
     garbage_collection_threshold:none,max_split_size_mb:none";
 
 fn rig(text: &str) -> Rig {
@@ -42,6 +42,7 @@ fn each_setting_is_the_same_by_builder_and_by_text() {
         (new().config("slack:0").config("slack:auto"), ""),
         (new().slack(Slack::Unlimited), "slack:unlimited"),
         (new().chunk_size(32 * MIB), "chunk_size:32MiB"),
+        (new().exportable(true), "exportable:true"),
         (new().history(1000), "history:1000"),
         (new().config("history:unlimited"), "history:18446744073709551615"),
         (

@@ -48,7 +48,7 @@ fn ask_owner<T>(pointer: *mut c_void, ask: impl FnOnce(&Hosted, u64) -> Option<T
 }
 
 #[cold]
-fn unknown(pointer: *mut c_void) -> Failure {
+pub(crate) fn unknown(pointer: *mut c_void) -> Failure {
     Failure::invalid(format!(
         "{pointer:p} is not the start of a live block: it has been freed, lies inside a block, or \
          is not from cuvmm"

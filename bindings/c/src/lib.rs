@@ -37,3 +37,8 @@ mod ort;
 
 /// cbindgen:ignore
 mod python;
+/// cbindgen:ignore
+mod pytorch;
+/// cbindgen:ignore
+#[cfg(target_os = "linux")]
+mod pytorch_ipc;

@@ -42,6 +42,13 @@ pub(crate) fn find(pool: u64) -> Result<Arc<Known>> {
     pools()?.get(&pool).cloned().ok_or_else(|| unknown(pool))
 }
 
+/// Of the device's pool with this number, or 0.
+pub(crate) fn oldest_handle(device: usize, number: u32) -> u64 {
+    let Ok(all) = pools() else { return 0 };
+    let is_it = |known: &Known| (known.allocator.device(), known.number) == (device, number);
+    all.iter().find(|(_, known)| is_it(known)).map_or(0, |(&handle, _)| handle)
+}
+
 pub(crate) fn unknown(pool: u64) -> Failure {
     Failure::invalid(format!("there is no pool {pool}: it has been closed, or never was one"))
 }

@@ -121,3 +121,21 @@ pub extern "C" fn cuvmm_python_exit() {
 pub extern "C" fn cuvmm_python_ort_device(device: c_int) -> c_int {
     ort::CHOSEN_DEVICE.replace(device)
 }
+
+/// `Devices::configure`. It loads no driver, and in a forked child has no effect.
+///
+/// # Safety
+/// `settings` must be a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuvmm_python_configure(
+    settings: *const c_char,
+    are_defaults: bool,
+) -> Status {
+    status_of(|| {
+        if devices::is_forked() {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        Ok(devices::DEVICES.configure(&unsafe { text(settings, "settings") }?, are_defaults)?)
+    })
+}

@@ -4,10 +4,8 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
 
-use allocator::host;
-
 use crate::arguments::text;
-use crate::devices;
+use crate::devices::{self, DEVICES};
 use crate::status::{Failure, Status, c_string, guarded, status_of};
 
 /// Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes. The
@@ -40,7 +38,7 @@ pub extern "C" fn cuvmm_settings(device: c_int) -> *const c_char {
     let settings = guarded(|| {
         let text = c_string(&match devices::find(device)? {
             Some(allocator) => allocator.settings(),
-            None => host::empty_snapshot(devices::ordinal(device)?)?.settings,
+            None => DEVICES.empty_snapshot(devices::ordinal(device)?)?.settings,
         });
         let kept = LAST.try_with(|last| {
             last.replace(text);

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::ptr;
 use std::time::UNIX_EPOCH;
 
-use allocator::host::{self, Hosted};
+use allocator::host::Hosted;
 use allocator::{Action, Backend, BlockState, Frame, HistoryEntry, Pool, SegmentBlock, Snapshot};
 
 use crate::arguments::c_text;
-use crate::devices;
+use crate::devices::{self, DEVICES};
 use crate::pools::{self, Known};
 use crate::status::{Failure, Result, Status, c_string, status_of};
 
@@ -173,7 +173,7 @@ pub unsafe extern "C" fn cuvmm_save_snapshot(device: c_int, path: *const c_char)
         let path = path_from(unsafe { c_text(path, "path") }?);
         let snapshot = match devices::find(device)? {
             Some(allocator) => allocator.snapshot(),
-            None => host::empty_snapshot(devices::ordinal(device)?)?,
+            None => DEVICES.empty_snapshot(devices::ordinal(device)?)?,
         };
         snapshot.save(&path).map_err(|error| {
             Failure::new(Status::CuvmmFileError, format!("can't write {}: {error}", path.display()))

@@ -8,7 +8,6 @@ use crate::block::Block;
 use crate::driver::RawStream;
 use crate::error::{Error, Result};
 use crate::heap::{fast_path, free};
-use crate::snapshot::with_label;
 use crate::streams::StreamKey;
 use crate::types::{Allocation, Request};
 use crate::units::{Address, BLOCK_ALIGN};
@@ -50,9 +49,9 @@ impl Hosted {
 
     /// [`Allocator::export`].
     pub fn export_at(&self, address: u64) -> Option<Result<Export>> {
-        let mut heap = self.heap().executor();
+        let heap = self.lock();
         let id = heap.addresses.find(Address(address))?;
-        Some(self.export_from(&mut heap, id))
+        Some(self.hold_for_export(heap, id).and_then(|hold| hold.into_export()))
     }
 
     /// `peers` gives the allocators of the devices with these bits.
@@ -92,7 +91,12 @@ impl Hosted {
 
     #[inline(never)]
     fn allocate_in_full(&self, bytes: usize, stream: &Stream) -> Result<u64> {
-        let block = self.with_current_label(|| self.allocate_in_current_pool(bytes, stream))?;
+        self.listed(|| self.allocate_in_current_pool(bytes, stream))
+    }
+
+    /// Allocates under this thread's label, and lists the block by its address.
+    pub(super) fn listed(&self, allocate: impl FnOnce() -> Result<Block>) -> Result<u64> {
+        let block = self.with_current_label(allocate)?;
         if !block.is_empty() {
             self.lock().addresses.insert(block.address, block.id());
         }
@@ -109,18 +113,5 @@ impl Hosted {
             }
         }
         self.allocate(bytes, stream)
-    }
-
-    /// The label has no place in the source: that would be the binding's.
-    #[inline]
-    fn with_current_label<T>(&self, work: impl FnOnce() -> T) -> T {
-        #[cold]
-        fn labelled<T>(work: impl FnOnce() -> T) -> T {
-            match scopes::current_label() {
-                Some(label) => with_label(label, None, work),
-                None => work(),
-            }
-        }
-        if self.has_history() { labelled(work) } else { work() }
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::adapters::graph::GraphMemory;
 use crate::allocator::{Pool, Stream};
+use crate::driver::CaptureId;
 use crate::error::{Error, Result};
 use crate::heap::graphs;
 use crate::types::GraphId;
@@ -13,12 +14,13 @@ pub struct Captures {
     /// That of its first capture, which takes over those of the others.
     memory: Option<GraphMemory>,
     open: Option<GraphId>,
+    has_several_origins: bool,
 }
 
 impl Captures {
     /// None yet.
     pub fn new(pool: Pool) -> Self {
-        Self { pool, memory: None, open: None }
+        Self { pool, memory: None, open: None, has_several_origins: false }
     }
 
     /// The pool's [number in snapshots](crate::Segment::pool).
@@ -38,9 +40,16 @@ impl Captures {
         stream.require_capturable()?;
         let _no_wait = allocator.between_device_waits();
         let graph = graphs::open_capture(&mut *allocator.executor()?, origin, self.pool.id())?;
-        self.memory
-            .get_or_insert_with(|| GraphMemory { stream: stream.clone(), graph: Some(graph) });
+        let first = || GraphMemory { stream: stream.clone(), graph: Some(graph) };
+        self.has_several_origins |= self.memory.get_or_insert_with(first).stream.id != origin;
         self.open = Some(graph);
+        Ok(())
+    }
+
+    /// The capture with this id, of the body of a conditional node, is part of the open one.
+    pub fn nest(&self, id: u64) -> Result<()> {
+        let graph = self.open.ok_or(Error::Capture("the pool is in none"))?;
+        graphs::nest_capture(&mut self.pool.allocator().lock(), graph, CaptureId(id));
         Ok(())
     }
 
@@ -54,6 +63,20 @@ impl Captures {
             graphs::merge_graph(&mut executor, graph, first);
         }
         Ok(())
+    }
+
+    pub(super) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// The stream that its first capture began on.
+    pub(super) fn origin(&self) -> Option<&Stream> {
+        self.memory.as_ref().map(|it| &it.stream)
+    }
+
+    /// Whether all its captures began on this stream.
+    pub fn is_only_origin(&self, stream: &Stream) -> bool {
+        !self.has_several_origins && self.origin().is_some_and(|it| it.id == stream.id)
     }
 
     fn first(&self) -> Option<GraphId> {

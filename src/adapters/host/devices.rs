@@ -6,21 +6,27 @@ use std::sync::{Mutex, OnceLock};
 
 use super::captures::Captures;
 use super::hosted::Hosted;
+use super::unopened;
 use crate::allocator::{Allocator, Builder, Import, Pool};
 use crate::error::{Error, Result};
+use crate::settings::{self, Change};
+use crate::snapshot::Snapshot;
 use crate::sync::locked;
 
 /// A block has a bit for each device that uses it.
 pub const MAX_DEVICES: usize = u64::BITS as usize;
 
 /// At most one allocator for each device. Memory is neither reused nor unmapped while a stream that
-/// was recorded for it, on any device, has work on it. No lock here is shared between devices.
+/// was recorded for it, on any device, has work on it. No lock here is held by one device while
+/// another waits.
 pub struct Devices {
     allocators: [OnceLock<Hosted>; MAX_DEVICES],
     making: [Mutex<()>; MAX_DEVICES],
     /// The ordinal of the allocator that was made first. Like the next, it is set before any can be had.
     first: AtomicUsize,
     has_several: AtomicBool,
+    /// For every device, with no key twice.
+    settings: Mutex<Vec<Change>>,
 }
 
 #[allow(unsafe_code)]
@@ -33,6 +39,7 @@ impl Devices {
             making: [const { Mutex::new(()) }; MAX_DEVICES],
             first: AtomicUsize::new(MAX_DEVICES),
             has_several: AtomicBool::new(false),
+            settings: Mutex::new(Vec::new()),
         }
     }
 
@@ -48,11 +55,34 @@ impl Devices {
         if let Some(allocator) = self.get(ordinal) {
             return Ok(allocator);
         }
-        let allocator = Hosted::new(settings.device(ordinal))?;
+        let allocator = Hosted::new(self.with_shared_settings(settings).device(ordinal))?;
         if self.first.compare_exchange(MAX_DEVICES, ordinal, Relaxed, Relaxed).is_err() {
             self.has_several.store(true, Relaxed);
         }
         Ok(self.allocators[ordinal].get_or_init(|| allocator))
+    }
+
+    /// Changes settings for all devices, open or not, and opens none. With `are_defaults`, the keys
+    /// that `CUVMM_CONF` has are left out. A bad `CUVMM_CONF` is an error either way.
+    pub fn configure(&self, text: &str, are_defaults: bool) -> Result<()> {
+        let (mut changes, chosen) = (settings::parse(text)?, settings::from_environment()?);
+        let is_among = |change: &Change, all: &[Change]| all.iter().any(|it| it.has_key_of(change));
+        changes.retain(|change| !(are_defaults && is_among(change, &chosen)));
+        let mut shared = locked(&self.settings);
+        shared.retain(|earlier| !is_among(earlier, &changes));
+        shared.extend(changes.iter().cloned());
+        drop(shared);
+        for (ordinal, making) in self.making.iter().enumerate() {
+            // One that is being made may have missed them.
+            drop(locked(making));
+            self.get(ordinal).map_or(Ok(()), |allocator| allocator.apply(&changes))?;
+        }
+        Ok(())
+    }
+
+    /// The snapshot that the device's allocator would start with.
+    pub fn empty_snapshot(&self, device: usize) -> Result<Snapshot> {
+        unopened::empty_snapshot(device, self.with_shared_settings(Builder::default()))
     }
 
     /// The allocator that was made first.
@@ -115,11 +145,30 @@ impl Devices {
     /// As for [`Pool::sleep`], but that those streams may have work on the pool.
     pub unsafe fn sleep(&self, pool: &Pool, saves: bool) -> Result<()> {
         pool.fall_asleep(saves, || {
-            self.others(pool.allocator().device()).try_for_each(|other| {
-                let fence = other.lock().fence_everything()?;
-                Ok(fence.ok_or_else(Error::sleep_in_capture)?.wait()?)
-            })
+            let has_waited = self.wait_for_others(pool.allocator().device())?;
+            has_waited.then_some(()).ok_or_else(Error::sleep_in_capture)
         })
+    }
+
+    /// Waits for the whole of one device, and for the known streams of the others. It says no instead
+    /// if a capture is in the way.
+    #[cfg(all(feature = "_ipc", target_os = "linux"))]
+    pub(super) fn wait_for_all(&self, device: usize) -> Result<bool> {
+        Ok(self.wait_for_others(device)?
+            && self.get(device).map_or(Ok(true), |it| it.wait_for_device())?)
+    }
+
+    /// The same for the others alone.
+    fn wait_for_others(&self, device: usize) -> Result<bool> {
+        for other in self.others(device) {
+            let Some(fence) = other.lock().fence_everything()? else { return Ok(false) };
+            fence.wait()?;
+        }
+        Ok(true)
+    }
+
+    fn with_shared_settings(&self, settings: Builder) -> Builder {
+        settings.starting_with(&locked(&self.settings))
     }
 
     fn others(&self, device: usize) -> impl Iterator<Item = &Hosted> {

@@ -1,14 +1,18 @@
 //! One device's allocator under a host.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::captures::Captures;
 use super::deferred::DeferredFrees;
 use super::known_streams::KnownStreams;
+use super::scopes;
 use crate::allocator::{Allocator, Builder, Remedy, Stream};
 use crate::block::Block;
 use crate::driver::RawStream;
 use crate::error::Result;
+use crate::snapshot::with_label;
+
+type ShortageHook = Box<dyn Fn() -> bool + Send + Sync>;
 
 /// An allocator that passes freed memory to another stream, or unmaps it, only when every stream
 /// that it knows has run all that it had at the free.
@@ -16,6 +20,7 @@ pub struct Hosted {
     allocator: Allocator,
     streams: KnownStreams,
     deferred: Arc<DeferredFrees>,
+    shortage: Arc<OnceLock<ShortageHook>>,
 }
 
 #[allow(unsafe_code)]
@@ -26,13 +31,20 @@ impl Hosted {
         allocator.lock().use_barriers();
         // What is deferred keeps the allocator alive, so the callback must not keep that.
         let weak = Arc::downgrade(&deferred);
+        let shortage = Arc::<OnceLock<ShortageHook>>::default();
+        let hook = shortage.clone();
         allocator.on_out_of_memory(move |owner, _| {
-            match weak.upgrade().map(|it| it.reclaim(owner)) {
-                Some(Ok(true)) => Remedy::Retry,
-                _ => Remedy::Fail,
-            }
+            let has_freed = hook.get().is_some_and(|hook| hook());
+            let has_reclaimed = weak.upgrade().is_some_and(|it| it.reclaim(owner).unwrap_or(false));
+            if has_freed || has_reclaimed { Remedy::Retry } else { Remedy::Fail }
         });
-        Ok(Self { allocator, streams: KnownStreams::default(), deferred })
+        Ok(Self { allocator, streams: KnownStreams::default(), deferred, shortage })
+    }
+
+    /// Lets the host give things up before a request fails for lack of memory. The hook says whether it
+    /// has. Only the first call counts.
+    pub fn on_shortage(&self, hook: impl Fn() -> bool + Send + Sync + 'static) {
+        self.shortage.get_or_init(|| Box::new(hook));
     }
 
     /// The stream with this handle, which is known from now on.
@@ -65,8 +77,23 @@ impl Hosted {
 
     /// [`Allocator::trim_to`], with what has been deferred too.
     pub fn trim_to(&self, target: usize) -> Result<usize> {
-        self.deferred.reclaim(self)?;
-        self.allocator.trim_to(target)
+        self.with_current_label(|| {
+            self.deferred.reclaim(self)?;
+            self.allocator.trim_to(target)
+        })
+    }
+
+    /// The label has no place in the source: that would be the binding's.
+    #[inline]
+    pub(super) fn with_current_label<T>(&self, work: impl FnOnce() -> T) -> T {
+        #[cold]
+        fn labelled<T>(work: impl FnOnce() -> T) -> T {
+            match scopes::current_label() {
+                Some(label) => with_label(label, None, work),
+                None => work(),
+            }
+        }
+        if self.has_history() { labelled(work) } else { work() }
     }
 
     /// Frees a block that the streams of `peers` use too, as soon as they can all be fenced.

@@ -14,10 +14,15 @@ mod hosted;
 mod addresses;
 
 mod devices;
+mod graph_trees;
+
+#[cfg(all(feature = "_ipc", target_os = "linux"))]
+pub mod ipc;
 
 pub use self::captures::Captures;
 pub use self::devices::{Devices, MAX_DEVICES};
+pub use self::graph_trees::PoolBlock;
 pub use self::hosted::Hosted;
 pub use self::scopes::{Extent, Scope, new_id};
-pub use self::unopened::{current_device, device_count, empty_snapshot, require_device};
+pub use self::unopened::{current_device, device_count, require_device};
 pub use crate::driver::cuda::is_forked;

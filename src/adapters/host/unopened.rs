@@ -22,11 +22,10 @@ pub fn current_device() -> Result<Option<usize>> {
     Ok(cuda::load()?.current_device()?)
 }
 
-/// The snapshot that the device's allocator would start with. It names the backend that the driver
-/// says it supports.
-pub fn empty_snapshot(device: usize) -> Result<Snapshot> {
+/// It names the backend that the driver says it supports.
+pub(super) fn empty_snapshot(device: usize, settings: Builder) -> Result<Snapshot> {
     require_device(device)?;
-    let mut settings = Builder::default().settings()?;
+    let mut settings = settings.settings()?;
     let declared = backing::declared_backend(&*cuda::load()?, device)?;
     let (backend, settings) = (*settings.backend.get_or_insert(declared), settings.to_string());
     Ok(Snapshot { device, backend, settings, segments: Vec::new(), history: Vec::new() })

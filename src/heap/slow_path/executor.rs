@@ -215,6 +215,7 @@ impl Executor<'_> {
 
     /// The error for a request that has failed. A waking has no stream.
     pub fn out_of_memory(&mut self, bytes: usize, stream: Option<StreamId>, pool: PoolId) -> Error {
+        pool_life::end_emptied(&mut self.memory);
         let _ = self.flush();
         let device_free = self.unlocked(|backing| backing.device.free_bytes().ok());
         inspect::out_of_memory(self, bytes, stream, pool, device_free).into()

@@ -4,25 +4,35 @@ use super::executor::Executor;
 use crate::backend::Backend;
 use crate::backing::Kind;
 use crate::driver::{Attribute, ChunkFlags, Device, Outcome};
-use crate::error::{DriverError, Error, Result};
+use crate::error::{DriverError, Error, Result, code};
 use crate::heap::state::Heap;
 use crate::heap::{fences, pool_life};
 use crate::stats::PoolStats;
 use crate::types::{PoolId, PoolOptions, Rdma};
 
+/// Every flag that the device says its chunks can have.
+pub(crate) fn all_flags(kind: Kind, device: &Device) -> Outcome<ChunkFlags> {
+    let has = |attribute| Outcome::Ok(kind.backend() == Backend::Vmm && device.has(attribute)?);
+    let descriptors = has(Attribute::Descriptors)?;
+    // NCCL wants fabric handles wherever they can be had.
+    let fabric = descriptors && has(Attribute::Fabric)?;
+    Ok(ChunkFlags { descriptors, fabric, rdma: has(Attribute::Rdma)? })
+}
+
 /// The flags that a pool's chunks need, as far as the device has them.
 pub(crate) fn flags_for(options: &PoolOptions, kind: Kind, device: &Device) -> Result<ChunkFlags> {
-    let has = |attribute| Outcome::Ok(kind.backend() == Backend::Vmm && device.has(attribute)?);
-    let descriptors = options.is_exportable && has(Attribute::Descriptors)?;
-    let rdma = options.rdma.is_some() && has(Attribute::Rdma)?;
+    if !options.is_exportable && options.rdma.is_none() {
+        return Ok(ChunkFlags::default());
+    }
+    let all = all_flags(kind, device)?;
+    let descriptors = options.is_exportable && all.descriptors;
+    let rdma = options.rdma.is_some() && all.rdma;
     let feature = if options.is_exportable && !descriptors {
         "an exportable pool"
     } else if options.rdma == Some(Rdma::Required) && !rdma {
         "an RDMA-capable pool"
     } else {
-        // NCCL wants fabric handles wherever they can be had.
-        let fabric = descriptors && has(Attribute::Fabric)?;
-        return Ok(ChunkFlags { descriptors, fabric, rdma });
+        return Ok(ChunkFlags { descriptors, fabric: descriptors && all.fabric, rdma });
     };
     kind.require_vmm(feature)?;
     Err(Error::Unsupported(format!("device {} doesn't support {feature}", device.ordinal)))
@@ -36,7 +46,7 @@ pub(crate) fn open(heap: &mut Heap, options: PoolOptions, flags: ChunkFlags) -> 
 
 /// Its owner has gone.
 pub(crate) fn close(executor: &mut Executor<'_>, pool: PoolId) {
-    if executor.pools()[pool].has_flags {
+    if executor.pools().is_isolated(pool) {
         // Its chunks can only be released, and no fence might ever come otherwise.
         for stream in executor.streams.table.ids() {
             if fences::has_cache_in(executor, pool, stream) {
@@ -58,19 +68,29 @@ pub(super) fn with_flags_that_work<T>(
     let own = executor.pools().flags(pool);
     let needs_rdma =
         executor.pools().get(pool).is_some_and(|it| it.options.rdma == Some(Rdma::Required));
-    let can_spare = own.fabric || own.rdma && !needs_rdma;
     let is_refusal = |error: &DriverError| {
         ["cuMemCreate", "cuMemMap", "cuMemSetAccess"].contains(&error.call) && !error.is_fatal()
     };
     let mut outcome = attempt(executor, own);
+    let Err(first) = outcome else { return outcome };
+    let mut choices = Vec::from_iter(
+        [(true, true), (false, true), (true, false), (false, false)]
+            .into_iter()
+            .filter(|&(fabric, rdma)| {
+                fabric <= own.fabric && (needs_rdma..=own.rdma).contains(&rdma)
+            })
+            .map(|(fabric, rdma)| ChunkFlags { fabric, rdma, ..own }),
+    );
+    // A shortage is no reason to end all sharing.
+    if own.descriptors && !executor.pools().is_isolated(pool) && first.code != code::OUT_OF_MEMORY {
+        choices.push(ChunkFlags::default());
+    }
     // Its own flags come first again, which outlasts a passing fault.
-    for (fabric, rdma) in [(true, true), (false, true), (true, false), (false, false)] {
-        let is_allowed =
-            can_spare && fabric <= own.fabric && rdma <= own.rdma && rdma >= needs_rdma;
-        if is_allowed && outcome.as_ref().is_err_and(is_refusal) {
-            let flags = ChunkFlags { fabric, rdma, ..own };
+    for &flags in choices.iter().filter(|_| choices.len() > 1) {
+        if outcome.as_ref().is_err_and(is_refusal) {
             outcome = attempt(executor, flags);
-            if matches!(outcome, Ok(Some(_))) {
+            // The setting may have changed meanwhile.
+            if matches!(outcome, Ok(Some(_))) && executor.pools().flags(pool) == own {
                 executor.memory.pools.set_flags(pool, flags);
             }
         }

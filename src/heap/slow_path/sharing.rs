@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::executor::Executor;
 use crate::description::Description;
-use crate::driver::Descriptor;
+use crate::driver::RawChunk;
 use crate::error::{Error, Result};
 use crate::heap::state::{Deferred, Heap};
 use crate::heap::{deferred, fences};
@@ -21,33 +21,28 @@ pub(crate) fn allow_peer(executor: &mut Executor<'_>, peer: usize) -> Result<()>
     executor.unlocked(|backing| backing.allow_peer(peer, &mapped))
 }
 
-/// An export is a hold on its block, so its chunks stay where they are.
-pub(crate) fn export(
-    executor: &mut Executor<'_>,
+/// An export is a hold on its block, so its chunks stay where they are. They come with it, lowest
+/// first.
+pub(crate) fn begin_export(
+    heap: &mut Heap,
     id: BlockId,
-) -> Result<(Description, Vec<Descriptor>)> {
-    let (memory, pool) = (&executor.memory, executor.blocks().pool(id).id());
-    if !memory.pools.flags(pool).descriptors {
-        executor.backing().kind.require_vmm("exporting")?;
-        return Err(Error::NotExportable("it is not from a pool that was made exportable"));
-    }
-    memory.pools.require_awake(pool)?;
+    device: u128,
+) -> Result<(Description, Vec<RawChunk>)> {
+    let memory = &heap.memory;
+    memory.pools.require_awake(memory.blocks.pool(id).id())?;
     let block = Span::at(memory.blocks.span(id).start, memory.blocks.requested(id));
     let chunks = Vec::from_iter(memory.chunks.under(block).map(|id| memory.chunks[id]));
-    let handles = Vec::from_iter(chunks.iter().filter_map(|chunk| match chunk.physical {
-        Physical::Chunk(handle, _) => Some(handle),
-        Physical::Segment(_) | Physical::Evicted => None,
-    }));
+    let handles = chunks.iter().map(|chunk| match chunk.physical {
+        Physical::Chunk(handle, flags) if flags.descriptors => Ok(handle),
+        _ => Err(Error::NotExportable("it is not from a pool that was made exportable")),
+    });
+    let handles = handles.collect::<Result<_>>()?;
 
-    // The hold comes first: a host may free the block meanwhile.
-    deferred::add_hold(executor, id);
-    executor.holds.mark_export(id, true);
-    let exported =
-        executor.unlocked(|backing| Ok((backing.device.uuid()?, backing.export(&handles)?)));
-    let (device, descriptors) = exported.inspect_err(|_: &Error| end_export(executor, id))?;
+    deferred::add_hold(heap, id);
+    heap.holds.mark_export(id, true);
     let (offset, lens) =
         (block.start - chunks[0].span.start, chunks.iter().map(|it| it.span.len()));
-    Ok((Description { device, offset, len: block.len(), chunks: lens.collect() }, descriptors))
+    Ok((Description { device, offset, len: block.len(), chunks: lens.collect() }, handles))
 }
 
 pub(crate) fn end_export(heap: &mut Heap, id: BlockId) {

@@ -1,18 +1,8 @@
-use cuvmm::host::Captures;
 use cuvmm::sim::{Calls, Fault};
 use cuvmm::{Allocator, Backend, Error};
 
-use super::HostRig;
+use super::{HostRig, captured};
 use crate::rig::*;
-
-fn captured<T>(pool: &mut Captures, lane: &Lane, work: impl FnOnce() -> T) -> T {
-    pool.begin(&lane.stream).unwrap();
-    lane.queue.begin_capture();
-    let result = work();
-    assert!(lane.queue.end_capture());
-    pool.end().unwrap();
-    result
-}
 
 #[test]
 fn a_pool_keeps_its_memory_until_a_launch_on_any_stream_has_run() {
@@ -192,4 +182,21 @@ fn an_output_that_is_freed_at_the_edge_of_a_capture_waits_for_its_real_work() {
         pool.end().unwrap();
         assert_ne!(captured(&mut pool, &second, || rig.cycle(GIB, &second)), address);
     }
+}
+
+#[test]
+fn the_body_of_a_conditional_node_allocates_from_its_parents_pool() {
+    let rig = HostRig::on(Backend::Vmm);
+    let ([parent, body], mut pool) = ([0; 2].map(|_| rig.lane()), rig.captures());
+    assert!(pool.nest(1).is_err());
+    pool.begin(&parent.stream).unwrap();
+    [&parent, &body].iter().for_each(|lane| lane.queue.begin_capture());
+    assert!(matches!(rig.allocate(GIB, &body.stream), Err(Error::Capture(_))));
+    // The simulated driver counts its captures from 1.
+    pool.nest(2).unwrap();
+    assert_eq!(rig.cycle(GIB, &body), rig.cycle(GIB, &body));
+    assert!(body.queue.end_capture() && parent.queue.end_capture());
+    pool.end().unwrap();
+    rig.trim().unwrap();
+    assert_eq!(rig.stats().kept_bytes.current, GIB);
 }

@@ -1,9 +1,13 @@
 //! An allocator under a host such as PyTorch, which records few streams and captures by itself.
 
 mod addresses;
+mod graph_trees;
 mod graphs;
+#[cfg(all(feature = "_ipc", target_os = "linux"))]
+mod ipc;
 mod model;
 mod scopes;
+mod settings;
 mod streams;
 
 use std::ops::Deref;
@@ -91,6 +95,15 @@ impl HostRig {
         user.queue.check(block.address(), bytes, block.address());
         block
     }
+}
+
+fn captured<T>(pool: &mut Captures, lane: &Lane, work: impl FnOnce() -> T) -> T {
+    pool.begin(&lane.stream).unwrap();
+    lane.queue.begin_capture();
+    let result = work();
+    assert!(lane.queue.end_capture());
+    pool.end().unwrap();
+    result
 }
 
 impl Deref for HostRig {

@@ -57,6 +57,8 @@ struct Model {
     registration: Registration,
     is_faulty: bool,
     was_faulty: bool,
+    /// Whether any block may have exportable chunks.
+    was_exportable: bool,
     has_met_other_threads: bool,
     /// Everything is checked at one in this many occasions.
     check_period: usize,
@@ -78,6 +80,7 @@ impl Model {
             workspaces: Vec::new(),
             general: Home::default(),
             lanes: [0; LANES].map(|_| rig.lane()),
+            was_exportable: machine.is_exportable,
             machine,
             last_value: 0,
             shadow,
@@ -157,7 +160,16 @@ impl Model {
             Step::ReadFromPeer(which) => self.read_from_peer(which),
             Step::DropGraph(which) if !self.may_drop(which.get(&self.graphs).graph.pool()) => {}
             Step::DropGraph(which) => drop(self.graphs.swap_remove(which.index(self.graphs.len()))),
-            Step::Configure(Machine { divisions, collects_garbage, max_split_mib, .. }) => {
+            Step::Configure(Machine {
+                divisions,
+                collects_garbage,
+                max_split_mib,
+                is_exportable,
+                ..
+            }) => {
+                // Turning it on asks the driver.
+                let is_exportable = is_exportable && !self.is_faulty;
+                self.was_exportable |= is_exportable;
                 let max_split_mib = max_split_mib.filter(|_| self.machine.backend != Backend::Vmm);
                 self.machine =
                     Machine { divisions, collects_garbage, max_split_mib, ..self.machine };
@@ -165,7 +177,7 @@ impl Model {
                 let max_split = max_split_mib.map_or("none".into(), |mib| mib.to_string());
                 let text = format!(
                     "roundup_power2_divisions:{divisions},max_split_size_mb:{max_split},\
-                     garbage_collection_threshold:{threshold}"
+                     garbage_collection_threshold:{threshold},exportable:{is_exportable}"
                 );
                 self.rig.configure(&text).unwrap();
             }

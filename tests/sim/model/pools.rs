@@ -235,7 +235,9 @@ impl Model {
         let Some(live) = candidates.get_mut(at) else { return };
         match self.rig.export(&live.block) {
             Ok(export) => {
-                assert!(live.home.0.is_exportable && !live.home.is_asleep());
+                assert!(
+                    (live.home.0.is_exportable || self.was_exportable) && !live.home.is_asleep()
+                );
                 live.origin = Origin::Shared;
                 let (home, value, size) = (live.home.clone(), live.value, live.extent.size);
                 self.exports.push(Exported { export, home, value, size });

@@ -67,7 +67,7 @@ pub enum Step {
     Pool(Index, PoolStep),
     /// Reads a block on the other device, which is given access first.
     ReadFromPeer(Index),
-    /// Changes the settings that came from PyTorch.
+    /// Changes the settings that came from PyTorch, and `exportable`.
     Configure(Machine),
     ResetPeaks,
     ResetTotals,
@@ -145,6 +145,7 @@ pub struct Machine {
     pub divisions: usize,
     pub collects_garbage: bool,
     pub max_split_mib: Option<usize>,
+    pub is_exportable: bool,
 }
 
 pub fn machines() -> impl Strategy<Value = Machine> {
@@ -157,8 +158,8 @@ pub fn machines() -> impl Strategy<Value = Machine> {
     let backends = select(&[Backend::Vmm, Backend::Vmm, Backend::Fallback]);
     let pytorchs = (select(&[1, 1, 4]), prop::bool::weighted(0.2), select(&[None, Some(20)]));
     let granules = select(&[64 * KIB, 2 * MIB, 2 * MIB]);
-    (backends, granules, sizes, settings, pytorchs).prop_map(
-        |(backend, granule, sizes, settings, pytorchs)| {
+    (backends, granules, sizes, settings, pytorchs, any::<bool>()).prop_map(
+        |(backend, granule, sizes, settings, pytorchs, is_exportable)| {
             let ((device_bytes, max_reservation), (limit, slack, chunk_size)) = (sizes, settings);
             let (divisions, collects_garbage, max_split_mib) = pytorchs;
             let is_vmm = backend == Backend::Vmm;
@@ -173,6 +174,7 @@ pub fn machines() -> impl Strategy<Value = Machine> {
                 divisions,
                 collects_garbage,
                 max_split_mib: max_split_mib.filter(|_| !is_vmm),
+                is_exportable,
             }
         },
     )
@@ -194,6 +196,7 @@ impl Machine {
         if self.collects_garbage {
             settings = settings.garbage_collection_threshold(0.5);
         }
+        settings = settings.exportable(self.is_exportable);
         Rig::new(device, settings.roundup_power2_divisions(self.divisions).history(40))
     }
 
