@@ -37,6 +37,7 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
                 # Writing over a library crashes the processes that have it loaded.
                 (root / "src" / target).unlink(missing_ok=True)
                 shutil.copy(source, root / "src" / target)
+            build_data["force_include_editable"][str(root / "src/cuvmm.pth")] = "cuvmm.pth"
         else:
             build_data["force_include"].update({str(key): to for key, to in files.items()})
 

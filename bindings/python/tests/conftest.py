@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import tempfile
 import traceback
 from pathlib import Path
 
@@ -15,18 +16,33 @@ import pytest
 
 SECONDS_FOR_A_TEST = 300
 STAND_IN = "../../../tests/process/stand_in.cpp"
+STAND_IN_FOLDER = pytest.StashKey[Path]()
 
 
-def build_library(source, built, *defines):
+def build_library(source, built, *options):
     flags = ["-std=c++17", "-shared", "-fPIC", "-Wall", "-Werror", f"-Wl,-soname,{built.name}"]
-    subprocess.run(
-        ["c++", *flags, *defines, Path(__file__).parent / source, "-o", built], check=True
-    )
+    command = ["c++", *flags, "-xc++", Path(__file__).parent / source, "-xnone", *options]
+    subprocess.run([*command, "-o", built], check=True)
     return built
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use the real driver")
+
+
+def pytest_configure(config):
+    """The stand-in's runtime must be there before PyTorch is. A test gets its driver by loading the
+    two libraries that have the driver's names."""
+    if not config.getoption("--gpu"):
+        scratch = tempfile.TemporaryDirectory()
+        config.add_cleanup(scratch.cleanup)
+        folder = config.stash[STAND_IN_FOLDER] = Path(scratch.name)
+        whole = build_library("stand_in_runtime.cpp", folder / "libstand_in.so")
+        for name in "libcuda.so", "libcuda.so.1":
+            build_library(
+                os.devnull, folder / name, "-Wl,--no-as-needed", whole, "-Wl,-rpath,$ORIGIN"
+            )
+        ctypes.CDLL(str(whole), ctypes.RTLD_GLOBAL)
 
 
 def pytest_runtest_setup(item):
@@ -38,10 +54,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def stand_in(tmp_path_factory, pytestconfig):
-    if pytestconfig.getoption("--gpu"):
-        return None
-    return build_library(STAND_IN, tmp_path_factory.mktemp("stand_in") / "libcuda.so")
+def stand_in(pytestconfig):
+    return (
+        None
+        if pytestconfig.getoption("--gpu")
+        else pytestconfig.stash[STAND_IN_FOLDER] / "libcuda.so"
+    )
 
 
 @pytest.fixture(scope="session")
@@ -52,10 +70,11 @@ def cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def environment(request, stand_in, cache, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-    for name in "CUVMM_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
+    for name in "CUVMM", "CUVMM_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
         monkeypatch.delenv(name, raising=False)
     if stand_in and not request.node.get_closest_marker("no_driver"):
         monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in.parent), prepend=":")
+        monkeypatch.setenv("LD_PRELOAD", str(stand_in.with_name("libstand_in.so")))
         return stand_in
     return None
 
@@ -76,7 +95,8 @@ def _in_a_child(test, stand_in):
         try:
             signal.alarm(SECONDS_FOR_A_TEST)
             if stand_in:
-                ctypes.CDLL(str(stand_in))
+                for name in stand_in, f"{stand_in}.1":
+                    ctypes.CDLL(str(name))
             test()
             sender.send(None)
         except BaseException:

@@ -9,16 +9,54 @@ import cuvmm
 torch = pytest.importorskip("torch")
 
 
-def installed(test):
-    """A fixture would run before the test has its own process."""
+def on_any_driver(test):
+    """A fixture would run before the test has its own process. Such a test needs no kernel."""
 
-    @pytest.mark.gpu
     @functools.wraps(test)
     def run(*arguments, **fixtures):
         cuvmm.torch.install()
+        # A fork has none of the parent's threads for work on the CPU.
+        torch.set_num_threads(1)
         test(*arguments, **fixtures)
 
     return run
+
+
+def installed(test):
+    return pytest.mark.gpu(on_any_driver(test))
+
+
+def copied(size, value):
+    """Like `filled`, with no kernel."""
+    return torch.full((size,), value, dtype=torch.uint8).cuda()
+
+
+def empty(size):
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
+def values(tensor):
+    """The least and the greatest, with no kernel."""
+    return {int(end) for end in tensor.cpu().aminmax()}
+
+
+def capture(work, **options):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, **options):
+        return graph, work()
+
+
+def kept():
+    torch.cuda.empty_cache()
+    return cuvmm.stats()["kept_bytes.current"]
+
+
+def pool_id(tensor):
+    """That of the segment that the tensor is in."""
+    for segment in torch.cuda.memory_snapshot():
+        if 0 <= tensor.data_ptr() - segment["address"] < segment["total_size"]:
+            return segment["segment_pool_id"]
+    return None
 
 
 def filled(size, value):

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import signal
@@ -52,6 +53,56 @@ def test_devices_that_have_allocated_reach_each_others_memory(monkeypatch):
     assert stat("allocation", 0) == stat("allocation", 1) == 0
 
 
+def default_pool(monkeypatch):
+    """CuPy has its own copy of the runtime, which the stand-in can't serve."""
+    cuvmm.cupy.install()
+    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", lambda: 0)
+    monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", lambda: (0, 1000 * MIB))
+    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: cupy.cuda.Stream.null)
+    return cupy.get_default_memory_pool()
+
+
+def test_the_default_pool_counts_cupys_arrays_and_gives_memory_back(monkeypatch):
+    pool = default_pool(monkeypatch)
+    assert isinstance(pool, cupy.cuda.MemoryPool)
+    cuvmm.allocate(8 * MIB)
+    small, large = pool.malloc(1), pool.malloc(64 * MIB)
+    assert (pool.used_bytes(), pool.total_bytes()) == (64 * MIB + 512, 66 * MIB)
+    del small, large
+    assert (pool.used_bytes(), pool.free_bytes(), pool.n_free_blocks()) == (0, 66 * MIB, 2)
+    pool.free_all_blocks()
+    assert (pool.total_bytes(), stat("reserved_bytes")) == (0, 8 * MIB)
+
+
+def test_the_default_pools_limit_is_for_cupy_alone(monkeypatch):
+    monkeypatch.setenv("CUPY_GPU_MEMORY_LIMIT", "10%")
+    pool = default_pool(monkeypatch)
+    cuvmm.allocate(200 * MIB)
+    _full = pool.malloc(pool.get_limit())
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="limit set to: 104,857,600"):
+        pool.malloc(1)
+    for wrong in {"size": -1}, {"fraction": 2}, {"size": 1, "fraction": 1}:
+        with pytest.raises(ValueError, match="a limit"):
+            pool.set_limit(**wrong)
+    pool.set_limit(size=0)
+    pool.malloc(200 * MIB)
+    pool.set_limit(fraction=0.125)
+    assert pool.total_bytes() <= pool.get_limit() == 125 * MIB
+
+
+@pytest.mark.gpu
+def test_an_fft_plan_gets_the_memory_that_the_allocator_has_cached():
+    cuvmm.cupy.install()
+    wave = cupy.ones(3 * 1021 * 1031, "complex64")
+    cupy.fft.fft(wave[:8])
+    hoard = [cupy.empty(cupy.cuda.runtime.memGetInfo()[0] - 256 * MIB, "uint8")]
+    with contextlib.suppress(MemoryError):
+        while True:
+            hoard.append(cupy.empty(MIB, "uint8"))
+    del hoard
+    assert round(float(cupy.fft.fft(wave)[0].real) / wave.size, 3) == 1
+
+
 @pytest.mark.gpu
 def test_arrays_come_from_cuvmm_and_go_back():
     cuvmm.cupy.install()
@@ -59,7 +110,7 @@ def test_arrays_come_from_cuvmm_and_go_back():
     assert cuvmm.describe(numbers.data.ptr) == cuvmm.BlockInfo(device=0, size=8 * MIB)
     assert int(cupy.sort(-numbers)[0]) == 1 - (1 << 20)
     assert cupy.empty(0).data.ptr == 0
-    assert cupy.get_default_memory_pool().total_bytes() == 0
+    assert cupy.get_default_memory_pool().used_bytes() == 8 * MIB
     del numbers
     assert stat("allocation") == 0
 

@@ -9,7 +9,7 @@ import pytest
 
 import cuvmm
 from driver import MIB, Stream, made_by, stat
-from pytorch import filled, holds, installed, keep_busy, load_kernels, torch
+from pytorch import empty, filled, holds, installed, keep_busy, load_kernels, on_any_driver, torch
 
 
 @installed
@@ -62,6 +62,28 @@ def test_a_fraction_is_a_limit_and_running_out_can_be_caught():
     with pytest.raises(torch.OutOfMemoryError):
         filled(total, 2)
     assert holds(filled(total // 150, 2) - kept, 1)
+
+
+@on_any_driver
+def test_the_error_for_running_out_starts_in_pytorchs_words():
+    words = r"^CUDA out of memory\. Tried to allocate 1024\.00 GiB\. GPU 0 has a total capacity of "
+    with pytest.raises(torch.OutOfMemoryError, match=words + r"\S+ .iB of which \S+ .iB is free\."):
+        empty(1 << 40)
+    with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate more than 1EB memory"):
+        empty(1 << 62)
+
+
+@on_any_driver
+@pytest.mark.parametrize("context", ["alloc", "all"])
+def test_a_snapshot_has_the_stack_of_empty_cache(context):
+    torch.cuda.memory._record_memory_history(context=context, stacks="python", max_entries=4)
+    empty(MIB)
+    for _ in range(10):
+        torch.cuda.empty_cache()
+    trace = torch.cuda.memory._snapshot()["device_traces"][0]
+    frames = {it["action"]: [frame["name"] for frame in it.get("frames", [])] for it in trace}
+    assert frames["segment_unmap"][:1] == ["empty_cache"] * (context == "all")
+    assert frames["alloc"][0] == "empty"
 
 
 @installed
@@ -170,19 +192,6 @@ def test_the_profiler_sees_the_memory():
         filled(5 * MIB, 1)
     changes = {it.key: it.self_device_memory_usage for it in profile.key_averages()}
     assert (changes["aten::empty"], changes["[memory]"]) == (5 * MIB, -5 * MIB)
-
-
-@installed
-def test_what_is_not_supported_raises():
-    tensor = filled(MIB, 1)
-    for refused, words in [
-        (torch.cuda.MemPool, "MemPool"),
-        (tensor.untyped_storage()._share_cuda_, "other processes"),
-        (lambda: torch.cuda.memory.caching_allocator_enable(False), "caching allocator off"),
-    ]:
-        with pytest.raises(NotImplementedError, match=words):
-            refused()
-    assert holds(tensor.clone(), 1)
 
 
 @installed

@@ -9,18 +9,7 @@ import pytest
 
 import cuvmm
 from driver import MIB, stat
-from pytorch import filled, holds, installed, keep_busy, load_kernels, torch
-
-
-def kept():
-    torch.cuda.empty_cache()
-    return cuvmm.stats()["kept_bytes.current"]
-
-
-def capture(work, **options):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, **options):
-        return graph, work()
+from pytorch import capture, filled, holds, installed, keep_busy, kept, load_kernels, torch
 
 
 @installed

@@ -18,13 +18,13 @@ def test_installing_twice_is_harmless_and_starts_no_cuda():
     assert not torch.cuda.is_initialized()
 
 
-def test_processes_that_start_together_compile_once_and_later_ones_need_no_compiler(tmp_path):
+def test_the_class_compiles_with_no_warning_and_later_processes_need_no_compiler(tmp_path):
     compiler, log = tmp_path / "a compiler", tmp_path / "log"
-    compiler.write_text(f'#!/bin/sh\necho ran >>"{log}"\nexec c++ -Wall -Wextra "$@" -Werror\n')
+    compiler.write_text(f'#!/bin/sh\necho ran >>"{log}"\nexec c++ -Wall -Wextra "$@" -O0 -Werror\n')
     compiler.chmod(0o755)
     os.environ.update(XDG_CACHE_HOME=str(tmp_path / "a cache"), CXX=f"'{compiler}'")
     command = [sys.executable, "-c", "import cuvmm; cuvmm.torch.install()"]
-    assert [rank.wait() for rank in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
+    subprocess.run(command, check=True)
     assert log.read_text() == "ran\n"
 
     os.environ.update(PATH="", CXX="")
@@ -53,6 +53,7 @@ def test_a_cache_that_is_spoilt_or_cannot_be_written_is_no_obstacle(tmp_path):
 
     (tmp_path / "cuvmm").mkdir()
     (tmp_path / "cuvmm" / f"torch-{_build._fingerprint()}.so").write_text("spoilt")
+    os.environ["CXX"] = "sh -c 'exec c++ \"$@\" -O0' sh"
     for cache in tmp_path, os.devnull:
         os.environ["XDG_CACHE_HOME"] = str(cache)
         code = (

@@ -1,10 +1,12 @@
 """One CUDA memory allocator for each device, under PyTorch, ONNX Runtime and CuPy.
 
-Start at `cuvmm.torch.install()`, `cuvmm.cupy.install()` and
+Set CUVMM=1, or start at `cuvmm.torch.install()`, `cuvmm.cupy.install()` and
 `cuvmm.onnxruntime.provider_options()`. Importing this loads none of those hosts, and no driver.
 
 A `device` of None is that of the thread's CUDA context, or 0 if it has none.
 """
+
+from . import _switch
 
 # The hosts stay out of `__all__`, so that `import *` doesn't hide the real ones.
 from . import cupy as cupy
@@ -77,3 +79,5 @@ __all__ = [
     "trim",
     "version",
 ]
+
+_switch.start()

@@ -7,7 +7,7 @@ from ctypes import c_int, c_size_t
 from dataclasses import dataclass
 
 from ._arguments import as_device, as_stream, as_unsigned
-from ._library import check, last_failure, library
+from ._library import check, last_failure, library, settle
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,4 +59,5 @@ def introduce_stream(stream: object, *, device: int | None = None) -> None:
 
 def forget_stream(stream: object) -> None:
     """Comes before a stream that cuvmm has been given is destroyed."""
+    settle()
     check(library().cuvmm_forget_stream(as_stream(stream)))

@@ -6,6 +6,8 @@ import operator
 import sys
 import threading
 import warnings
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,7 @@ _free = library().cuvmm_free
 _introduce_stream = library().cuvmm_introduce_stream
 _forget_stream = library().cuvmm_forget_stream
 
+_BLOCK = 512
 _LAST_DEFAULT_STREAM = 2
 _EXTERNAL_STREAM = (
     "cuvmm may record events on an external stream at any time: call cuvmm.forget_stream(stream) "
@@ -33,6 +36,9 @@ _introducing = threading.RLock()
 # Wrappers of other libraries' streams, by handle. Nothing says when those are destroyed, so they
 # are kept alive instead.
 _borrowed_streams: dict[int, Any] = {}
+
+# By device, the size of each of CuPy's live blocks.
+sizes: "defaultdict[int, dict[weakref.ref[Any], int]]" = defaultdict(dict)
 
 
 class _Memory(cupy.cuda.BaseMemory):  # type: ignore[misc]
@@ -54,7 +60,12 @@ def allocate(size: int) -> Any:
     if size > 0:
         memory.ptr = _allocate(device, size, stream.ptr) or _try_again(size, device, stream)
         memory.free = functools.partial(_free, memory.ptr)
+        sizes[device][weakref.ref(memory, sizes[device].pop)] = rounded(size)
     return cupy.cuda.MemoryPointer(memory, 0)
+
+
+def rounded(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
 
 
 def _try_again(size: int, device: int, stream: Any) -> int:

@@ -3,7 +3,7 @@
 from ctypes import c_int, c_size_t
 
 from ._arguments import SIZE_MAX, as_device, as_text, as_unsigned
-from ._library import check, last_failure, library
+from ._library import check, last_failure, library, settle
 
 
 def device_count() -> int:
@@ -20,6 +20,7 @@ def trim(*, target: int = 0, device: int | None = None) -> int:
     on each.
     """
     target, released, total = as_unsigned(target, "a target"), c_size_t(), 0
+    settle()
     for each in range(device_count()) if device is None else [as_device(device)]:
         check(library().cuvmm_trim(each, target, released))
         total += released.value
@@ -38,6 +39,11 @@ def configure(text: str, *, device: int | None = None) -> None:
     The backend can be chosen only by the first call that uses the device.
     """
     check(library().cuvmm_configure(as_device(device), as_text(text, "the text of the settings")))
+
+
+def configure_all(text: str, *, are_defaults: bool) -> None:
+    """For every device, used or not, with no driver. Defaults give way to CUVMM_CONF."""
+    check(library().cuvmm_python_configure(as_text(text, "the settings"), are_defaults))
 
 
 def settings(device: int | None = None) -> str:

@@ -5,7 +5,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +73,13 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 _PRIVATE_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_python_use": (c_int, c_uint64, c_void_p, POINTER(c_uint64)),
     "cuvmm_python_label": (c_int, c_char_p, c_void_p, POINTER(c_uint64)),
+    "cuvmm_python_configure": (c_int, c_char_p, c_bool),
     "cuvmm_python_exit": (None,),
     "cuvmm_python_ort_device": (c_int, c_int),
 }
 
 # By `cuvmm_status`.
-_EXCEPTIONS = {
+_EXCEPTIONS: dict[int, Callable[[str], Error]] = {
     1: _errors.OutOfMemoryError,
     2: _errors.InvalidArgumentError,
     3: _errors.UnavailableError,
@@ -87,6 +88,20 @@ _EXCEPTIONS = {
     6: _errors.FileError,
     8: _errors.AsleepError,
 }
+
+# Each tells the library of the ends of captures, which a host finds only by asking the driver.
+_settlers: list[Callable[[], object]] = []
+
+
+def serve_pytorch(out_of_memory: Callable[[str], Error], settler: Callable[[], object]) -> None:
+    _EXCEPTIONS[1] = out_of_memory
+    _settlers.append(settler)
+
+
+def settle() -> None:
+    """Comes before what an open capture would stand in the way of."""
+    for settler in _settlers:
+        settler()
 
 
 def library_path() -> Path:

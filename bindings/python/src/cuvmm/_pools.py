@@ -6,7 +6,7 @@ from ctypes import c_int, c_size_t, c_uint64
 from typing import Literal, NoReturn
 
 from ._arguments import SIZE_MAX, as_choice, as_device, as_stream, as_text, as_unsigned
-from ._library import check, ending, library, visit_stats
+from ._library import check, ending, library, settle, visit_stats
 from ._scopes import scope
 
 _EXPORTABLE, _KEEP_IN_PLACE = 1, 8
@@ -72,6 +72,7 @@ class Pool:
 
         Until `wake`, its blocks can be freed, and nothing else may touch them.
         """
+        settle()
         check(library().cuvmm_pool_sleep(self._handle, as_choice(contents, "contents", _CONTENTS)))
 
     def wake(self) -> None:

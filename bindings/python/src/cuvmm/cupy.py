@@ -10,6 +10,8 @@ def install() -> None:
     """
     import cupy
 
-    from . import _cupy_allocator
+    from ._cupy_pool import MemoryPool
 
-    cupy.cuda.set_allocator(_cupy_allocator.allocate)
+    if not isinstance(cupy.get_default_memory_pool(), MemoryPool):
+        cupy._default_memory_pool = MemoryPool()
+    cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)

@@ -1,30 +1,34 @@
 // PyTorch's CUDA allocator, on cuvmm's C interface.
 
-#include <c10/core/impl/GPUTrace.h>
+#include <c10/util/env.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
+#include <torch/headeronly/version.h>
 
 #include <algorithm>
-#include <array>
 #include <iomanip>
 #include <locale>
 #include <sstream>
 
+#include "blocks.hpp"
 #include "calls.hpp"
-#include "graph_pools.hpp"
+#include "checkpoints.hpp"
 #include "history.hpp"
+#include "ipc.hpp"
+#include "native.hpp"
+#include "out_of_memory.hpp"
+#include "router.hpp"
+#include "stats.hpp"
+#include "trackers.hpp"
+
+#define TORCH_IS_AT_LEAST(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))
 
 namespace cuvmm_torch {
 namespace {
 
 namespace pluggable = torch::cuda::CUDAPluggableAllocator;
 
-constexpr const char* IPC = "sending CUDA tensors to other processes: send CPU tensors, or use cuvmm.Export";
-constexpr const char* OTHER_POOLS =
-    "memory pools outside a capture, which torch.cuda.MemPool and the modes reduce-overhead and "
-    "max-autotune of torch.compile need: use cuvmm.torch.use_pool for the first, and the default "
-    "mode or max-autotune-no-cudagraphs for the others";
-
-void delete_tensor_memory(void* pointer);
+// Python reads whole segments, and C++ code that tracks chunks must find those.
+thread_local bool wants_whole_segments = false;
 
 // What this doesn't override, the base class refuses.
 class Allocator final : public pluggable::CUDAPluggableAllocator {
@@ -36,16 +40,21 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
   }
 
   void init(int device_count) override {
+    native_.forward(&CUDAAllocator::init, device_count);
     device_count_ = std::min(device_count, CUVMM_MAX_DEVICES);
     initialized_ = true;
+    if (is_caching_forbidden()) {
+      is_caching = false;
+      TORCH_WARN_ONCE("PYTORCH_NO_CUDA_MEMORY_CACHING is set, so no tensor comes from cuvmm");
+    }
   }
 
   // Blocks.
 
   c10::DataPtr allocate(size_t size) override {
     c10::DeviceIndex device = c10::cuda::current_device();
-    void* pointer = allocate_on(device, size, c10::cuda::getCurrentCUDAStream(device));
-    return {pointer, pointer, &delete_tensor_memory, c10::Device(c10::kCUDA, device)};
+    c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
+    return owning(allocate_block(device, size, stream, is_external(stream)), device);
   }
 
   c10::DeleterFnPtr raw_deleter() const override {
@@ -57,52 +66,59 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
   }
 
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-    return allocate_on(c10::cuda::current_device(), size, stream);
+    c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream();
+    return allocate_block(current.device_index(), size, stream, stream == current.stream() && is_external(current));
   }
 
   void raw_delete(void* pointer) override {
-    check(free(pointer));
-  }
-
-  cuvmm_status free(void* pointer) {
-    int device = 0;
-    size_t size = 0;
-    bool is_watched = history_.is_on() || has_watchers();
-    if (!is_watched || cuvmm_describe(pointer, &device, &size) != CUVMM_OK) {
-      return cuvmm_free(pointer);
-    }
-    if (const auto* tracer = c10::impl::GPUTrace::get_trace()) {
-      (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(pointer));
-    }
-    cuvmm_status status = history_.is_on() ? history_.free(device, pointer) : cuvmm_free(pointer);
-    tell_profiler(device, pointer, -static_cast<int64_t>(size));
-    return status;
+    check(free_block(pointer));
   }
 
   void recordStream(const c10::DataPtr& memory, c10::cuda::CUDAStream stream) override {
-    // Memory from `from_blob` or DLPack has another owner, but may be an import or CuPy's.
-    if (memory.get_deleter() == &delete_tensor_memory ||
-        cuvmm_describe(memory.get(), nullptr, nullptr) == CUVMM_OK) {
-      warn_if_external(stream);
-      check(cuvmm_record_stream(memory.get(), stream.device_index(), stream.stream()));
-    }
+    record_stream(memory, stream);
   }
 
   void* getBaseAllocation(void* pointer, size_t* size) override {
+    if (native_.is_used() && !is_ours(pointer)) {
+      return native_->getBaseAllocation(pointer, size);
+    }
     check(cuvmm_describe(pointer, nullptr, size));
     return pointer;
   }
 
-  void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
-    std::lock_guard lock(allocator_mutex_);
-    observers_.push_back(std::move(observer));
+  void enable(bool is_on) override {
+    if (is_on != is_enabled_) {
+      native_->enable(is_on);
+      is_enabled_ = is_on;
+    }
+    is_caching = is_on && !is_caching_forbidden();
   }
+
+  bool isEnabled() const override {
+    return is_enabled_;
+  }
+
+  void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
+    the<OutOfMemory>().attach(std::move(observer));
+  }
+
+#if TORCH_IS_AT_LEAST(12)
+  // cuvmm rejects no request before it has tried it.
+  void attachOomRejectionObserver(OomRejectionObserver) override {}
+#endif
 
   // Giving back, and the limit.
 
-  void emptyCache(c10::MempoolId_t) override {
-    for (int device = 0; device < device_count_; device++) {
-      check(cuvmm_trim(device, 0, nullptr));
+  // A MemPool asks for its own as it ends, and has been trimmed by then.
+  void emptyCache(c10::MempoolId_t pool) override {
+    empty_native_cache(pool);
+    if (pool == GENERAL_POOL && initialized_) {
+      run_free_memory_callbacks();
+      cuvmm_pytorch_close(nullptr);
+      for (c10::DeviceIndex device = 0; device < device_count_; device++) {
+        router_of(device).settle();
+        check(history_.trim(device));
+      }
     }
   }
 
@@ -111,6 +127,7 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
     text.imbue(std::locale::classic());
     text << FRACTION << std::setprecision(17) << fraction;
     check(cuvmm_configure(device, text.str().c_str()));
+    native_.forward(&CUDAAllocator::setMemoryFraction, fraction, device);
   }
 
   double getMemoryFraction(c10::DeviceIndex device) override {
@@ -132,37 +149,101 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
     *largest = std::max(*largest, getMemoryInfo(device).first + held - std::min(held, bound));
   }
 
-  // Graphs.
+  // Pools and graphs.
 
-  void beginAllocateToPool(
+  void createOrIncrefPool(
       c10::DeviceIndex device,
       c10::MempoolId_t id,
-      std::function<bool(cudaStream_t)> takes_stream) override {
-    // A graph's filter takes only streams in its capture, which has not begun.
-    c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
-    if (takes_stream(stream)) {
-      unsupported(OTHER_POOLS);
+      std::shared_ptr<CUDAAllocator> allocator) override {
+    router_of(device).with_pools([&](Pools& pools) {
+      Pools::Pool& pool = pools.add_use(id);
+      pool.is_mem_pool = pool.is_mem_pool || pool.uses == 1;
+      if (allocator != nullptr && allocator.get() != this) {
+        pools.make_native(id, std::move(allocator));
+      }
+    });
+  }
+
+  void setUseOnOOM(c10::DeviceIndex device, c10::MempoolId_t id, bool is_on) override {
+    router_of(device).with_pools([&](Pools& pools) {
+      if (Pools::Pool* pool = pools.find(id)) {
+        pool->serves_others = is_on;
+      }
+    });
+  }
+
+  void setNoSplit(c10::DeviceIndex device, c10::MempoolId_t id) override {
+    router_of(device).with_pools([&](Pools& pools) { pools.make_native(id, nullptr); });
+    native_->setNoSplit(device, id);
+  }
+
+  int getPoolUseCount(c10::DeviceIndex device, c10::MempoolId_t id) override {
+    return router_of(device).with_pools([&](Pools& pools) { return static_cast<int>(pools.at(id).uses); });
+  }
+
+  void beginAllocateToPool(c10::DeviceIndex device, c10::MempoolId_t id, Router::Filter takes) override {
+    // A capture makes its stream known to cuvmm, unless it is a conditional node's body.
+    if (is_external(c10::cuda::getCurrentCUDAStream(device)) && !router_of(device).settle()) {
+      warn_of_external_stream();
     }
-    warn_if_external(stream);
-    graph_pools_.at(device).begin(device, id, stream);
+    router_of(device).begin(id, std::move(takes));
   }
 
   void endAllocateToPool(c10::DeviceIndex device, c10::MempoolId_t id) override {
-    graph_pools_.at(device).end(id);
+    router_of(device).end(id);
   }
 
   void releasePool(c10::DeviceIndex device, c10::MempoolId_t id) override {
-    graph_pools_.at(device).release(id);
+    router_of(device).release(id);
   }
 
-  auto& graph_pools() {
-    return graph_pools_;
+#if TORCH_IS_AT_LEAST(13)
+  void markCaptureBegin(c10::DeviceIndex device) override {
+    native_.forward(&CUDAAllocator::markCaptureBegin, device);
+  }
+
+  void markCaptureEnd(c10::DeviceIndex device) override {
+    native_.forward(&CUDAAllocator::markCaptureEnd, device);
+  }
+#endif
+
+  bool checkPoolLiveAllocations(
+      c10::DeviceIndex device,
+      c10::MempoolId_t id,
+      const std::unordered_set<void*>& expected) override {
+    return are_the_live_blocks(device, id, expected);
+  }
+
+  std::shared_ptr<AllocatorState> getCheckpointState(c10::DeviceIndex device, c10::MempoolId_t id)
+      override {
+    return take_checkpoint(device, id);
+  }
+
+  CheckpointDelta setCheckpointPoolState(c10::DeviceIndex device, std::shared_ptr<AllocatorState> state)
+      override {
+    return restore(device, std::move(state));
+  }
+
+  // Other processes, and libraries that register memory.
+
+  ShareableHandle shareIpcHandle(void* pointer) override {
+    return share(pointer);
+  }
+
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    return open_shared(std::move(handle));
+  }
+
+  void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
+    native_.forward(&CUDAAllocator::attachAllocatorTraceTracker, tracker);
+    the<Trackers>().attach(std::move(tracker));
   }
 
   // Other devices.
 
   void enablePeerAccess(c10::DeviceIndex peer, c10::DeviceIndex owner) override {
     CUDAPluggableAllocator::enablePeerAccess(peer, owner);
+    native_.forward(&CUDAAllocator::enablePeerAccess, peer, owner);
     check(cuvmm_allow_peer(owner, peer));
   }
 
@@ -183,31 +264,43 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
   // Statistics and snapshots.
 
   DeviceStats getDeviceStats(c10::DeviceIndex device) override {
-    return stats_of(device);
+    DeviceStats stats = stats_of(device);
+    if (native_.is_used()) {
+      add_stats(stats, native_->getDeviceStats(device));
+    }
+    return stats;
   }
 
   void resetAccumulatedStats(c10::DeviceIndex device) override {
     check(cuvmm_reset_accumulated_stats(device));
+    if (native_.is_used()) {
+      native_->resetAccumulatedStats(device);
+    }
   }
 
   void resetPeakStats(c10::DeviceIndex device) override {
     check(cuvmm_reset_peak_stats(device));
+    if (native_.is_used()) {
+      native_->resetPeakStats(device);
+    }
   }
 
   SnapshotInfo snapshot(c10::MempoolId_t pool, bool has_traces) override {
-    std::map<uint64_t, c10::MempoolId_t> ids;
-    for (GraphPools& pools : graph_pools_) {
-      ids.merge(pools.ids());
-    }
-    SnapshotInfo info = history_.snapshot(device_count_, ids);
-    auto is_elsewhere = [&](const SegmentInfo& segment) {
-      return pool != c10::MempoolId_t{0, 0} && segment.owner_private_pool_id != pool;
-    };
+    SnapshotInfo info = history_.snapshot(device_count_);
     auto& all = info.segments;
+    if (!wants_whole_segments) {
+      the<Trackers>().split(all);
+    }
+    auto is_elsewhere = [&](const SegmentInfo& segment) {
+      return pool != GENERAL_POOL && segment.owner_private_pool_id != pool;
+    };
     all.erase(std::remove_if(all.begin(), all.end(), is_elsewhere), all.end());
     if (!has_traces) {
       info.device_traces.clear();
       info.external_annotations.clear();
+    }
+    if (native_.is_used()) {
+      merge(info, native_->snapshot(pool, has_traces));
     }
     return info;
   }
@@ -228,7 +321,20 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
       options.skipped.insert(c10::CachingDeviceAllocator::parseTraceEntryAction(action));
     }
     history_.set(std::move(options), clears);
+    native_.forward(&CUDAAllocator::recordHistory, is_on, gather, entries, when, clears, skipped);
   }
+
+#if TORCH_IS_AT_LEAST(12)
+  std::shared_ptr<c10::GatheredContext> getContextForPointer(const void* pointer) override {
+    return history_.frames_of(pointer);
+  }
+#endif
+
+#if TORCH_IS_AT_LEAST(14)
+  bool supportsUserMetadata() override {
+    return true;
+  }
+#endif
 
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& fields) override {
     if (history_.is_on()) {
@@ -254,159 +360,78 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
     return History::metadata;
   }
 
-  // What is not supported.
-
-  void enable(bool is_on) override {
-    if (!is_on) {
-      unsupported("turning the caching allocator off");
-    }
-  }
-
-  void createOrIncrefPool(c10::DeviceIndex, c10::MempoolId_t, std::shared_ptr<CUDAAllocator>)
-      override {
-    unsupported(OTHER_POOLS);
-  }
-
-  bool checkPoolLiveAllocations(c10::DeviceIndex, c10::MempoolId_t, const std::unordered_set<void*>&)
-      override {
-    unsupported(OTHER_POOLS);
-  }
-
-  ShareableHandle shareIpcHandle(void*) override {
-    unsupported(IPC);
-  }
-
-  std::shared_ptr<void> getIpcDevPtr(std::string) override {
-    unsupported(IPC);
-  }
-
-  void attachAllocatorTraceTracker(AllocatorTraceTracker) override {
-    unsupported("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK, or other trackers of segments");
-  }
-
  private:
   static inline const std::string FRACTION = "per_process_memory_fraction:";
 
-  void* allocate_on(c10::DeviceIndex device, size_t size, c10::cuda::CUDAStream stream) {
-    warn_if_external(stream);
-    return allocate_on(device, size, stream.stream());
+  static bool is_caching_forbidden() {
+    static const bool is_set = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
+    return is_set;
   }
 
-  void* allocate_on(c10::DeviceIndex device, size_t size, cudaStream_t stream) {
-    if (size == 0) {
-      return nullptr;
-    }
-    static thread_local c10::DeviceIndex last_device = -1;
-    if (device != last_device) {
-      arrive_on(device);
-      last_device = device;
-    }
-    auto allocate = [&] { return cuvmm_allocate(device, size, stream); };
-    void* pointer = history_.is_on() ? history_.allocating(device, allocate) : allocate();
-    if (pointer == nullptr) {
-      fail(device, size);
-    }
-    if (const auto* tracer = c10::impl::GPUTrace::get_trace()) {
-      (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(pointer));
-    }
-    tell_profiler(device, pointer, static_cast<int64_t>(size));
-    return pointer;
-  }
-
-  void arrive_on(c10::DeviceIndex device) {
-    // Programs count on a first tensor to make the device's context current.
-    C10_CUDA_CHECK(c10::cuda::SetDevice(device, true));
-    // The default stream may use any tensor, so cuvmm must know it even if it allocates none.
-    cuvmm_introduce_stream(device, nullptr);
-    history_.add_device(device);
-  }
-
-  [[noreturn]] void fail(c10::DeviceIndex device, size_t size) {
-    std::string why = cuvmm_last_error();
-    TORCH_CHECK(cuvmm_last_status() == CUVMM_OUT_OF_MEMORY, "cuvmm: ", why);
-    auto [free, total] = getMemoryInfo(device);
-    size_t allocated = stat_of(device, "allocated_bytes.all.current");
-    size_t reserved = stat_of(device, "reserved_bytes.all.current");
-    c10::reportOutOfMemoryToProfiler(size, allocated, reserved, c10::Device(c10::kCUDA, device));
-    std::unique_lock lock(allocator_mutex_);
-    std::vector<OutOfMemoryObserver> observers = observers_;
-    lock.unlock();
-    for (const OutOfMemoryObserver& observer : observers) {
-      observer(device, size, total, free);
-    }
-    // Libraries that halve the batch size look for these words.
-    C10_THROW_ERROR(OutOfMemoryError, "CUDA out of memory. cuvmm: " + why);
-  }
-
-  static bool has_watchers() {
-    return c10::impl::GPUTrace::get_trace() != nullptr || c10::memoryProfilingEnabled();
-  }
-
-  static void tell_profiler(c10::DeviceIndex device, void* pointer, int64_t change) {
-    uint64_t allocated = 0, reserved = 0;
-    if (c10::memoryProfilingEnabled()) {
-      cuvmm_stat(device, "allocated_bytes.all.current", &allocated);
-      cuvmm_stat(device, "reserved_bytes.all.current", &reserved);
-      c10::Device where(c10::kCUDA, device);
-      c10::reportMemoryUsageToProfiler(pointer, change, allocated, reserved, where);
-    }
-  }
-
-  // PyTorch never destroys its own streams. The id of any other is its handle.
-  static void warn_if_external(c10::cuda::CUDAStream stream) {
-    if (stream.id() > 2 && stream.id() == reinterpret_cast<c10::StreamId>(stream.stream())) {
-      TORCH_WARN_ONCE(
-          "cuvmm may record events on an external stream at any time: call "
-          "cuvmm.forget_stream(stream) before such a stream is destroyed");
+  static void merge(SnapshotInfo& info, SnapshotInfo other) {
+    std::move(other.segments.begin(), other.segments.end(), std::back_inserter(info.segments));
+    for (size_t device = 0; device < std::min(info.device_traces.size(), other.device_traces.size()); device++) {
+      std::vector<TraceEntry>&all = info.device_traces[device], &more = other.device_traces[device];
+      auto is_earlier = [](const TraceEntry& a, const TraceEntry& b) { return a.time_.t_ < b.time_.t_; };
+      auto middle = all.insert(all.end(), more.begin(), more.end());
+      std::inplace_merge(all.begin(), middle, all.end(), is_earlier);
     }
   }
 
   int device_count_ = 0;
-  // By device. Beginning a capture may wait for its device, which must not hold up another.
-  std::array<GraphPools, CUVMM_MAX_DEVICES> graph_pools_;
-  History history_;
-  std::vector<OutOfMemoryObserver> observers_;
+  std::atomic<bool> is_enabled_ = true;
+  History& history_ = the<History>();
+  Native& native_ = the<Native>();
 };
-
-// Never destroyed: tensors are freed until the very end of the process.
-Allocator& instance() {
-  static Allocator* allocator = new Allocator;
-  return *allocator;
-}
-
-void delete_tensor_memory(void* pointer) {
-  if (instance().free(pointer) != CUVMM_OK) {
-    TORCH_WARN("cuvmm: ", cuvmm_last_error());
-  }
-}
 
 } // namespace
 
+// What the Python package calls.
+
 // False if PyTorch's own allocator has been used.
 extern "C" bool cuvmm_torch_install() {
-  if (get() != &instance()) {
+  if (get() != &the<Allocator>()) {
     if (get()->initialized()) {
       return false;
     }
-    pluggable::changeCurrentAllocator({&instance(), [](CUDAAllocator*) {}});
-    c10::SetAllocator(c10::kCUDA, &instance());
+    the<Native>().set(get());
+    pluggable::changeCurrentAllocator({&the<Allocator>(), [](CUDAAllocator*) {}});
+    c10::SetAllocator(c10::kCUDA, &the<Allocator>());
   }
   return true;
 }
 
 extern "C" void cuvmm_torch_capture_has_raised() {
-  for (GraphPools& pools : instance().graph_pools()) {
-    pools.write_off_failed_capture();
+  for (const auto& router : the<Routers>().all) {
+    router->write_off_failed_capture();
   }
 }
 
-extern "C" uint64_t cuvmm_torch_duplicate_pool(uint64_t first, uint64_t second) {
-  for (GraphPools& pools : instance().graph_pools()) {
-    if (uint64_t handle = pools.duplicate({first, second})) {
-      return handle;
-    }
+extern "C" void cuvmm_torch_settle() {
+  for (const auto& router : the<Routers>().all) {
+    router->settle();
   }
-  return 0;
+}
+
+extern "C" bool cuvmm_torch_may_have_graphs(int device) {
+  return router_of(device).with_pools(std::mem_fn(&Pools::may_have_graphs));
+}
+
+extern "C" void cuvmm_torch_want_whole_segments(bool is_wanted) {
+  wants_whole_segments = is_wanted;
+}
+
+// Another handle for the pool, or 0 if cuvmm doesn't serve it.
+extern "C" uint64_t cuvmm_torch_duplicate_pool(uint64_t first, uint64_t second) {
+  uint64_t other = 0;
+  for (const auto& router : the<Routers>().all) {
+    router->with_pools([&](Pools& pools) {
+      if (Pools::Pool* pool = pools.find({first, second}); pool && !pool->is_native && other == 0) {
+        cuvmm_pool_duplicate(pool->handle, &other);
+      }
+    });
+  }
+  return other;
 }
 
 } // namespace cuvmm_torch

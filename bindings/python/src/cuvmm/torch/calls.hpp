@@ -1,69 +1,64 @@
-// Calling cuvmm from PyTorch: failures as exceptions, and statistics in PyTorch's form.
+// Calling cuvmm from PyTorch: the functions that are not in its header, and failures as exceptions.
 
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <cuvmm.h>
 
-#include <string>
-#include <unordered_map>
+// As in pytorch.rs and pytorch_ipc.rs, which describe them.
+extern "C" {
+
+struct cuvmm_pytorch_block {
+  uint64_t address;
+  size_t size;
+  size_t requested;
+  uint64_t stream;
+};
+
+void* cuvmm_pytorch_allocate(uint64_t pool, size_t bytes, void* stream);
+cuvmm_status cuvmm_pytorch_nest(uint64_t pool, uint64_t capture);
+cuvmm_status cuvmm_pytorch_visit_blocks(
+    uint64_t pool,
+    bool of_graphs,
+    void (*visitor)(void* context, const cuvmm_pytorch_block* block),
+    void* context);
+cuvmm_status cuvmm_pytorch_restore(
+    uint64_t pool,
+    const cuvmm_pytorch_block* blocks,
+    size_t count,
+    void (*visitor)(void* context, uint64_t address),
+    void* context);
+cuvmm_status cuvmm_pytorch_observe(
+    int device,
+    void (*observer)(int device, bool is_mapped, uint64_t start, size_t bytes, uint64_t pool));
+cuvmm_status cuvmm_pytorch_on_shortage(int device, bool (*hook)(int device));
+cuvmm_status cuvmm_pytorch_offer(
+    void* pointer,
+    void (*on_death)(const char* receipt),
+    void (*visitor)(void* context, const char* handle),
+    void* context);
+void* cuvmm_pytorch_open(int device, const char* handle);
+cuvmm_status cuvmm_pytorch_close(void* pointer);
+
+} // extern "C"
 
 namespace cuvmm_torch {
 
 using namespace c10::cuda::CUDACachingAllocator;
 
-// The second half of the id of a named pool is this plus its handle. PyTorch counts from 1.
-constexpr uint64_t NAMED_POOLS = uint64_t{1} << 62;
-
 inline void check(cuvmm_status status) {
   TORCH_CHECK(status == CUVMM_OK, "cuvmm: ", cuvmm_last_error());
 }
 
-[[noreturn]] inline void unsupported(const char* what) {
-  C10_THROW_ERROR(NotImplementedError, c10::str("cuvmm doesn't support ", what));
+inline bool is_ours(void* pointer) {
+  return cuvmm_describe(pointer, nullptr, nullptr) == CUVMM_OK;
 }
 
-inline DeviceStats stats_of(c10::DeviceIndex device) {
-  using Flat = std::unordered_map<std::string, int64_t>;
-  Flat flat(256);
-  auto keep = [](void* flat, const char* name, uint64_t value) {
-    static_cast<Flat*>(flat)->emplace(name, static_cast<int64_t>(value));
-  };
-  check(cuvmm_visit_stats(device, keep, &flat));
-
-  auto gauge = [&](const std::string& name) {
-    return c10::CachingAllocator::Stat{
-        flat.at(name + ".current"),
-        flat.at(name + ".peak"),
-        flat.at(name + ".allocated"),
-        flat.at(name + ".freed")};
-  };
-  auto by_pool = [&](const std::string& name) {
-    return c10::CachingAllocator::StatArray{
-        gauge(name + ".all"), gauge(name + ".small_pool"), gauge(name + ".large_pool")};
-  };
-  DeviceStats stats;
-  stats.allocation = by_pool("allocation");
-  stats.segment = by_pool("segment");
-  stats.active = by_pool("active");
-  stats.inactive_split = by_pool("inactive_split");
-  stats.allocated_bytes = by_pool("allocated_bytes");
-  stats.reserved_bytes = by_pool("reserved_bytes");
-  stats.active_bytes = by_pool("active_bytes");
-  stats.inactive_split_bytes = by_pool("inactive_split_bytes");
-  stats.requested_bytes = by_pool("requested_bytes");
-  stats.num_alloc_retries = flat.at("num_alloc_retries");
-  stats.num_ooms = flat.at("num_ooms");
-  stats.num_device_alloc = flat.at("num_device_alloc");
-  stats.num_device_free = flat.at("num_device_free");
-  stats.max_split_size = -1;
-  return stats;
-}
-
-inline size_t stat_of(c10::DeviceIndex device, const char* name) {
-  uint64_t value = 0;
-  check(cuvmm_stat(device, name, &value));
-  return value;
+// Never destroyed: tensors are freed until the very end of the process.
+template <typename T>
+T& the() {
+  static T* only = new T;
+  return *only;
 }
 
 } // namespace cuvmm_torch

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "calls.hpp"
+#include "pool_ids.hpp"
 
 namespace cuvmm_torch {
 
@@ -82,12 +83,36 @@ class History {
 
   cuvmm_status free(c10::DeviceIndex device, void* pointer) {
     push_label(device, gather(RecordContext::ALL), RecordContext::ALL);
-    {
-      std::lock_guard lock(mutex_);
-      live_.erase(reinterpret_cast<uintptr_t>(pointer));
-    }
+    forget(pointer);
     cuvmm_status status = cuvmm_free(pointer);
     cuvmm_pop_label();
+    return status;
+  }
+
+  void forget(void* pointer) {
+    std::lock_guard lock(mutex_);
+    live_.erase(reinterpret_cast<uintptr_t>(pointer));
+  }
+
+  Frames frames_of(const void* pointer) {
+    std::lock_guard lock(mutex_);
+    auto live = live_.find(reinterpret_cast<uintptr_t>(pointer));
+    return live == live_.end() ? nullptr : live->second;
+  }
+
+  cuvmm_status trim(c10::DeviceIndex device) {
+    if (!is_on() || !has_device(device)) {
+      return cuvmm_trim(device, 0, nullptr);
+    }
+    uint64_t number = push_label(device, gather(RecordContext::ALL), RecordContext::ALL);
+    size_t released = 0;
+    cuvmm_status status = cuvmm_trim(device, 0, &released);
+    cuvmm_pop_label();
+    // It has made no entry, and must not push out the note of one.
+    std::lock_guard lock(mutex_);
+    if (Notes& notes = devices_[device]; released == 0 && !notes.latest.empty() && notes.next() == number + 1) {
+      notes.latest.pop_back();
+    }
     return status;
   }
 
@@ -105,13 +130,13 @@ class History {
     }
   }
 
-  SnapshotInfo snapshot(int device_count, const std::map<uint64_t, c10::MempoolId_t>& pool_ids) {
+  SnapshotInfo snapshot(int device_count) {
     std::lock_guard lock(mutex_);
     SnapshotInfo info{};
     info.external_annotations.assign(annotations_.begin(), annotations_.end());
     for (c10::DeviceIndex device = 0; device < device_count; device++) {
       info.device_traces.emplace_back();
-      auto add = [&](const cuvmm_record& record) { add_record(info, device, record, pool_ids); };
+      auto add = [&](const cuvmm_record& record) { add_record(info, device, record); };
       auto visit = [](void* context, const cuvmm_record* record) {
         (*static_cast<decltype(add)*>(context))(*record);
       };
@@ -133,7 +158,16 @@ class History {
   struct Notes {
     uint64_t first = 0;
     std::deque<Note> latest;
+
+    uint64_t next() const {
+      return first + latest.size();
+    }
   };
+
+  bool has_device(c10::DeviceIndex device) {
+    std::lock_guard lock(mutex_);
+    return devices_.count(device) == 1;
+  }
 
   void apply_to(c10::DeviceIndex device) {
     check(cuvmm_configure(device, ("history:" + std::to_string(options_.entries)).c_str()));
@@ -147,18 +181,20 @@ class History {
     return gather == nullptr ? nullptr : gather();
   }
 
-  void push_label(c10::DeviceIndex device, Frames frames, RecordContext level) {
+  // Gives the note's number.
+  uint64_t push_label(c10::DeviceIndex device, Frames frames, RecordContext level) {
     std::lock_guard lock(mutex_);
     Notes& notes = devices_[device];
-    std::string label = std::string(LABEL) + std::to_string(notes.first + notes.latest.size());
+    for (; notes.latest.size() > options_.entries; notes.first++) {
+      notes.latest.pop_front();
+    }
+    uint64_t number = notes.next();
     notes.latest.push_back(
         {options_.when >= level ? std::move(frames) : nullptr,
          compile_contexts.empty() ? "N/A" : compile_contexts.back(),
          metadata});
-    for (; notes.latest.size() > options_.entries; notes.first++) {
-      notes.latest.pop_front();
-    }
-    cuvmm_push_label(label.c_str());
+    cuvmm_push_label((std::string(LABEL) + std::to_string(number)).c_str());
+    return number;
   }
 
   Note note_of(c10::DeviceIndex device, std::string_view label) const {
@@ -172,11 +208,7 @@ class History {
     return index < notes->second.latest.size() ? notes->second.latest[index] : Note{};
   }
 
-  void add_record(
-      SnapshotInfo& info,
-      c10::DeviceIndex device,
-      const cuvmm_record& record,
-      const std::map<uint64_t, c10::MempoolId_t>& pool_ids) const {
+  void add_record(SnapshotInfo& info, c10::DeviceIndex device, const cuvmm_record& record) const {
     switch (record.kind) {
       case CUVMM_SMALL_SEGMENT:
       case CUVMM_LARGE_SEGMENT: {
@@ -186,11 +218,7 @@ class History {
         segment.total_size = record.size;
         segment.is_large = record.kind == CUVMM_LARGE_SEGMENT;
         segment.is_expandable = info.config_metadata.expandable_segments = record.is_expandable;
-        if (auto id = pool_ids.find(record.pool); id != pool_ids.end()) {
-          segment.owner_private_pool_id = id->second;
-        } else if (record.pool != 0) {
-          segment.owner_private_pool_id = {0, NAMED_POOLS + record.pool};
-        }
+        segment.owner_private_pool_id = the<PoolIds>().of(record.pool);
         return;
       }
       case CUVMM_BLOCK_ALLOCATED:
