@@ -33,7 +33,7 @@ def print_table(title: str, heads: list[str], rows: dict[str, list[str]]) -> Non
 
 
 def report(runs: dict[str, dict[str, list[Run]]], allocators: list[str]) -> None:
-    results, memory, speed = {}, {}, {}
+    results, memory, held, speed = {}, {}, {}, {}
     for job, by_allocator in runs.items():
         spans = [sorted({it.result for it in each}) for each in by_allocator.values()]
         results[job] = [" to ".join(f"{end:.9g}" for end in {it[0]: 0, it[-1]: 0}) for it in spans]
@@ -45,6 +45,9 @@ def report(runs: dict[str, dict[str, list[Run]]], allocators: list[str]) -> None
         figures = ours.requested, ours.physical - ours.requested, ours.requested / 100 + 96 * MIB
         memory[job] = [f"{it.requested / it.physical:.1%}" for it in worst]
         memory[job] += [f"{figure / MIB:,.0f}" for figure in figures]
+        held[job] = [
+            f"{max(it.physical for it in each) / MIB:,.0f}" for each in by_allocator.values()
+        ]
 
         halves = {name: [it.second_half for it in each] for name, each in by_allocator.items()}
         medians = {name: statistics.median(each) for name, each in halves.items()}
@@ -56,6 +59,7 @@ def report(runs: dict[str, dict[str, list[Run]]], allocators: list[str]) -> None
     print_table("The last step's result, over all rounds", allocators, results)
     heads = [*allocators, "requested, MiB", "cuvmm's waste", "aim"]
     print_table("Requested over physical peak, in the worst round", heads, memory)
+    print_table("The most that was held, MiB", allocators, held)
     heads = [*allocators, "cuvmm against expandable, median", "range"]
     print_table("The second half, median ms", heads, speed)
 
@@ -67,17 +71,21 @@ def main() -> None:
     parser.add_argument(
         "--pair", action="store_true", help="expandable segments and cuvmm, in step"
     )
+    parser.add_argument("--graphs", action="store_true", help="the two compiled jobs, with --pair")
     parser.add_argument("--exact", action="store_true", help="with deterministic kernels")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if arguments.graphs and not arguments.pair:
+        parser.error("--graphs needs --pair, since cudaMallocAsync has no checkpoints")
 
     # Cores differ too.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-4:])
     allocators = ["expandable", "cuvmm"] if arguments.pair else list(worker.SETTINGS)
     spawn = multiprocessing.get_context("spawn")
     processes = {name: ProcessPoolExecutor(1, spawn) for name in allocators}
-    started = [it.submit(worker.start, name, arguments.exact) for name, it in processes.items()]
+    options = arguments.exact, arguments.graphs
+    started = [it.submit(worker.start, name, *options) for name, it in processes.items()]
     known = [each.result() for each in started][-1]
     if unknown := set(arguments.jobs) - set(known):
         parser.error(f"there is no job {min(unknown)!r}: choose from {', '.join(known)}")

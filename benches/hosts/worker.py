@@ -34,7 +34,7 @@ class Progress:
 _under_way: list[Progress] = []
 
 
-def start(allocator: str, is_exact: bool) -> list[str]:
+def start(allocator: str, is_exact: bool, has_graphs: bool) -> list[str]:
     """Gives the names of the jobs."""
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = SETTINGS[allocator]
     import torch
@@ -46,21 +46,23 @@ def start(allocator: str, is_exact: bool) -> list[str]:
     if is_exact:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
+    from graph_jobs import GRAPH_JOBS
     from jobs import JOBS
 
-    return list(JOBS)
+    return list(GRAPH_JOBS if has_graphs else JOBS)
 
 
 def begin(job: str) -> None:
     import torch
 
+    from graph_jobs import GRAPH_JOBS
     from jobs import JOBS
 
     random.seed(1)
     torch.manual_seed(1)
     torch.cuda.init()
     torch.cuda.reset_peak_memory_stats()
-    _under_way.append(Progress(JOBS[job](), []))
+    _under_way.append(Progress((JOBS | GRAPH_JOBS)[job](), []))
 
 
 def step() -> bool:
@@ -81,6 +83,7 @@ def finish() -> Run:
 
     seconds, result = _under_way[0].seconds, _under_way.pop().output.float().mean().item()
     stats = torch.cuda.memory_stats()
+    torch.compiler.reset()
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()

@@ -21,6 +21,12 @@ pub(crate) fn is_origin(heap: &Heap, key: StreamKey) -> bool {
     heap.captures.find(|capture| Some(capture.members[0]) == stream).is_some()
 }
 
+/// Whether a named pool is awake and in no capture, and has just one owner of graphs.
+pub(super) fn is_at_rest(heap: &Heap, pool: PoolId) -> bool {
+    let named = &heap.pools()[pool];
+    named.graphs == 1 && !named.is_asleep && heap.captures.find(|it| it.pool == pool).is_none()
+}
+
 pub(crate) fn is_thread_capturing(heap: &Heap) -> bool {
     !of_this_thread(heap).is_empty()
 }

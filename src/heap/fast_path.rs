@@ -16,6 +16,9 @@ pub(crate) enum Purpose {
     Block(PoolId),
     /// A block in this capture. Unless the pool is the general one, the capture must be into it.
     Captured(CaptureId, PoolId),
+    /// A block of this pool outside a capture, from its graphs' memory if that
+    /// [is at rest](captured::is_at_rest). Their next launch will write over it.
+    BetweenCaptures(PoolId),
     /// It serves every later graph too, so even in a capture it comes from the general pool.
     Workspace(CublasHandle),
 }
@@ -39,14 +42,11 @@ pub(crate) fn allocate_any_free(
     request: Request,
     purpose: Purpose,
 ) -> Result<Option<Allocation>> {
-    allocate_with(heap, request, purpose, allocate_anywhere)
-}
-
-/// [`allocate_any_free`] for a request that has its pool.
-pub(super) fn allocate_anywhere(heap: &mut Heap, request: Request) -> Option<Allocation> {
-    let request = Request { len: heap.memory.policy.rounded(request.bytes), ..request };
-    let target = placement::in_free_blocks(heap.memory.view(), request, SearchMode::Usual)?;
-    Some(occupy(heap, target, request))
+    allocate_with(heap, request, purpose, |heap, request| {
+        let request = Request { len: heap.memory.policy.rounded(request.bytes), ..request };
+        let target = placement::in_free_blocks(heap.memory.view(), request, SearchMode::Usual)?;
+        Some(occupy(heap, target, request))
+    })
 }
 
 /// [`allocate`] for a request that has its pool. It calls no driver, but at a takeover.
@@ -98,7 +98,10 @@ pub(crate) fn free_after(heap: &mut Heap, id: BlockId, foreign: Vec<Fence>) {
 pub(super) fn direct(heap: &mut Heap, request: Request, purpose: Purpose) -> Result<Request> {
     match purpose {
         Purpose::Block(PoolId::GENERAL) | Purpose::Workspace(_) => Ok(request),
-        Purpose::Block(pool) => {
+        Purpose::BetweenCaptures(pool) if captured::is_at_rest(heap, pool) => {
+            Ok(request.for_part(pool.captured()))
+        }
+        Purpose::Block(pool) | Purpose::BetweenCaptures(pool) => {
             heap.pools().require_awake(pool)?;
             heap.memory.pools.mark_used(pool);
             Ok(request.for_part(pool.ordinary()))
@@ -122,7 +125,7 @@ pub(super) fn deliver(
     new: Allocation,
 ) -> Allocation {
     match purpose {
-        Purpose::Block(_) => {}
+        Purpose::Block(_) | Purpose::BetweenCaptures(_) => {}
         Purpose::Captured(..) => heap.captures.add_fresh(request.pool.id(), new.id),
         Purpose::Workspace(handle) => {
             let kept = heap.workspaces.insert(request.stream, handle, new);

@@ -1,18 +1,18 @@
 //! Using the memory of a pool's graphs between their captures, as PyTorch's graph trees do.
 //!
-//! That memory never grows here. What is freed in it outside a capture waits for a fence as ever, so
-//! an idle block there has no work on it but the graphs' launches.
+//! What is freed there outside a capture waits for a fence, so an idle block there has no work on it but
+//! the graphs' launches.
 
 use std::collections::BTreeSet;
 
 use super::state::Heap;
-use super::{deferred, fast_path, stream_life, waits};
+use super::{captured, deferred, fast_path, stream_life, waits};
 use crate::driver::Outcome;
 use crate::error::{Error, Result};
 use crate::placement::Target;
 use crate::streams::Fence;
 use crate::tables::State;
-use crate::types::{Allocation, BlockId, PoolId, PoolPart, Request, StreamId};
+use crate::types::{BlockId, PoolId, PoolPart, Request, StreamId};
 use crate::units::{Address, BLOCK_ALIGN, Span};
 
 /// A live block as it is now, or is to be again.
@@ -34,27 +34,9 @@ pub(crate) fn live_blocks(heap: &Heap, part: PoolPart) -> Vec<Placed> {
     active.filter_map(placed).collect()
 }
 
-/// Whether the pool is awake and in no capture, and has just one owner of graphs.
-fn is_at_rest(heap: &Heap, pool: PoolId) -> bool {
-    let named = &heap.pools()[pool];
-    named.graphs == 1 && !named.is_asleep && heap.captures.find(|it| it.pool == pool).is_none()
-}
-
-/// Serves a request from the graphs' idle blocks, which their next launch will write over.
-pub(crate) fn borrow(heap: &mut Heap, request: Request, pool: PoolId) -> Option<Allocation> {
-    let request = request.for_part(pool.captured());
-    is_at_rest(heap, pool).then(|| fast_path::allocate_anywhere(heap, request))?
-}
-
-/// The fences after which [`borrow`] might find `bytes`, if it finds none now.
-pub(crate) fn fences_before_borrowing(
-    heap: &mut Heap,
-    pool: PoolId,
-    bytes: usize,
-) -> Outcome<Vec<Fence>> {
-    let graphs = heap.pools().bytes(pool.captured());
-    let pending = || heap.pools()[pool].pending().min(graphs.active as usize);
-    if is_at_rest(heap, pool) && pending() > 0 && graphs.free() + pending() >= bytes {
+/// The fences after which the blocks that have been freed in the graphs' memory can be used again.
+pub(crate) fn fences_behind_frees(heap: &mut Heap, pool: PoolId) -> Outcome<Vec<Fence>> {
+    if captured::is_at_rest(heap, pool) && heap.pools()[pool].pending() > 0 {
         return waits::all_fences(heap, Some(pool));
     }
     Ok(Vec::new())

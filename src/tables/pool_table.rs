@@ -171,11 +171,6 @@ impl PoolTable {
         }
     }
 
-    /// It is of a named pool.
-    pub fn bytes(&self, part: PoolPart) -> PoolBytes {
-        self[part.id()].bytes[usize::from(part.is_captured())]
-    }
-
     pub fn kept(&self) -> PoolBytes {
         self.kept
     }
@@ -242,6 +237,10 @@ impl PoolTable {
 impl PoolTable {
     pub fn ids(&self) -> impl Iterator<Item = PoolId> {
         self.pools.iter().map(|(index, _)| PoolId(index as u32 + 1))
+    }
+
+    pub fn bytes(&self, part: PoolPart) -> PoolBytes {
+        self[part.id()].bytes[usize::from(part.is_captured())]
     }
 
     /// Checks the invariant from scratch.

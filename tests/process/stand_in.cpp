@@ -326,8 +326,9 @@ CALL(cuStreamGetCaptureInfo, (Stream * stream, int* status, Graph** id),
      *id = find(stream).capture, *status = *id != nullptr)
 CALL(cuStreamBeginCapture_v2, (Stream * stream, int), find(stream).capture = new Graph)
 CALL(cuStreamEndCapture, (Stream * stream, Graph** graph),
-     *graph = find(stream).capture;
-     for (Stream& member : streams) member.capture = member.capture == *graph ? nullptr : member.capture)
+     Graph* ended = find(stream).capture;
+     for (Stream& member : streams) member.capture = member.capture == ended ? nullptr : member.capture;
+     if (graph) *graph = ended)
 #ifdef OLD
 CALL(cuGraphInstantiate, (Graph * *executable, Graph* graph, void*, char*, size_t), count_use(*executable = graph, 1))
 #else

@@ -324,8 +324,9 @@ cuvmm_status cuvmm_trim(int device,
                         size_t target,
                         size_t *released);
 
-// Exports a block of an exportable pool, as a line of text and `count` file descriptors. Send those
-// over a Unix socket with SCM_RIGHTS. Both stay cuvmm's, and are valid until cuvmm_end_export.
+// Exports a block as a line of text and `count` file descriptors. It must be of an exportable pool, or
+// have been allocated under the setting `exportable`. Send the descriptors over a Unix socket with
+// SCM_RIGHTS. Both stay cuvmm's, and are valid until cuvmm_end_export.
 //
 // Until then the memory is not moved, reused or put to sleep, even after the block's free. An
 // importer can read and write all that lies in the block's chunks, and nothing orders its work.

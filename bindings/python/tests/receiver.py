@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import sys
+import time
 
 import cuvmm
 from pytorch import copied, torch, values
@@ -37,6 +38,11 @@ def obey(held, order, argument):
         return held[-1]
     elif order == "limit files":
         resource.setrlimit(resource.RLIMIT_NOFILE, (argument, argument))
+    elif order == "fork":
+        if (child := os.fork()) == 0:
+            time.sleep(100)
+            os._exit(0)
+        return child
     elif order == "die":
         os.kill(os.getpid(), signal.SIGKILL)
     elif order == "exit":
@@ -54,6 +60,8 @@ def receiver(*, is_on_cuvmm=True):
 
     def ask(order, argument=None):
         own.send((order, argument))
+        if order == "die":
+            return os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
         try:
             return own.recv()
         except EOFError:

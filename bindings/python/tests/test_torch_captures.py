@@ -83,6 +83,23 @@ def test_a_warm_up_and_the_graphs_of_its_pool_use_the_same_memory():
 
 
 @on_any_driver
+def test_the_input_of_a_graph_tree_stays_mapped_when_it_is_also_an_output():
+    from torch._inductor.cudagraph_trees import cudagraphify_impl
+
+    def work(inputs):
+        source = inputs.pop()
+        return source, source.clone()
+
+    options = {"device_index": 0, "is_backward": False, "is_inference": True}
+    graphed = cudagraphify_impl(work, [copied(38 * MIB, 0)], (), stack_traces=[None] * 2, **options)
+    for value in range(5):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert list(map(values, graphed([copied(38 * MIB, value)]))) == [{value}] * 2
+        torch.cuda.empty_cache()
+    assert 76 * MIB <= kept() <= 88 * MIB
+
+
+@on_any_driver
 def test_a_capture_that_pytorch_did_not_begin_keeps_its_memory_as_long_as_its_graph():
     source, stream = copied(16 * MIB, 1), torch.cuda.Stream()
     torch.cuda.synchronize()

@@ -1,6 +1,7 @@
 """CUDA tensors between processes."""
 
 import os
+import signal
 import socket
 import time
 
@@ -61,6 +62,21 @@ def test_a_shortage_takes_back_what_has_been_let_go_and_a_tensor_outlasts_its_se
         theirs = ask("make", (MIB, 6))
         ask("die")
     assert values(theirs) == {6}
+
+
+@on_any_driver
+def test_the_child_of_a_fork_does_not_hide_its_parents_death():
+    with receiver() as ask:
+        ask("hold", copied(MIB, 1))
+        theirs, child = ask("make", (MIB, 6)), ask("fork")
+        try:
+            ask("die")
+            wait_until_all_is_back()
+            began = time.monotonic()
+            del theirs
+            assert time.monotonic() < began + 30, "it waited for an answer"
+        finally:
+            os.kill(child, signal.SIGKILL)
 
 
 @on_any_driver

@@ -27,11 +27,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, model):
         super().__init__(model.parameters(), {})
+        self.start = model.weight[: 32 * MIB]
 
     def step(self):
         for parameter in self.param_groups[0]["params"]:
             if not self.state[parameter]:
-                self.state[parameter].update(moment=copied(32 * MIB, 3), count=1)
+                self.state[parameter].update(moment=self.start.clone(), count=1)
 
 
 @on_any_driver
@@ -56,7 +57,7 @@ def test_a_model_and_its_optimizer_sleep_and_wake_at_the_same_addresses():
         sleeper.wake()
     graph.replay()
     assert [it.data_ptr() for it in tensors] == addresses
-    assert list(map(values, [*tensors, result, model()])) == [{1}, {1}, {2}, {3}, {1}, {1}]
+    assert list(map(values, [*tensors, result, model()])) == [{1}, {1}, {2}, {1}, {1}, {1}]
     assert sleeper.release_host_memory() >= 97 * MIB
 
 
@@ -107,9 +108,22 @@ def test_what_comes_later_sleeps_too_unless_a_graph_may_use_it():
 
 
 @on_any_driver
+def test_state_that_was_made_in_a_capture_stays_where_its_graph_has_it():
+    model = Model()
+    optimizer = Optimizer(model)
+    _sleeper = cuvmm.torch.Sleeper(model, optimizer)
+    _graph = capture(optimizer.step)
+    address = optimizer.state[model.weight]["moment"].data_ptr()
+    optimizer.step()
+    assert optimizer.state[model.weight]["moment"].data_ptr() == address
+
+
+@on_any_driver
 def test_a_model_outlasts_its_sleeper_and_its_memory_then_comes_back():
     cuvmm.torch.Sleeper(model := Model())
     gc.collect()
+    assert values(model()) == {1}
+    cuvmm.torch.Sleeper(model)
     assert values(model()) == {1}
     del model
     gc.collect()
@@ -125,7 +139,11 @@ def test_what_cannot_be_moved_is_refused_and_nothing_moves():
         with pytest.raises(TypeError, match="modules and optimizers"):
             cuvmm.torch.Sleeper(*owners)
     model.lent = torch.nn.Parameter(torch.from_dlpack(empty(8)), requires_grad=False)
-    with pytest.raises(cuvmm.InvalidArgumentError, match="lent is not PyTorch's to move"):
+    with pytest.raises(cuvmm.InvalidArgumentError, match="lent can't be moved"):
+        cuvmm.torch.Sleeper(model)
+    model.lent = torch.nn.Parameter(empty(8), requires_grad=False)
+    model.lent.untyped_storage()._share_cuda_()
+    with pytest.raises(cuvmm.InvalidArgumentError, match="shared with another process"):
         cuvmm.torch.Sleeper(model)
     del model.lent
     graph = capture(model)

@@ -33,9 +33,9 @@ impl Hosted {
     /// Allocates from a pool that may have graphs, and gives the address. In a capture into another
     /// pool, the block is held for that graph.
     ///
-    /// `is_origin` is [`Captures::is_only_origin`]. Outside a capture, such a stream gets the graphs'
-    /// own free memory first, as under PyTorch's allocator, so the block is lost at their next launch.
-    /// Rather than grow, it waits for the blocks that it has freed there.
+    /// `is_origin` is [`Captures::is_only_origin`]. Outside a capture, such a stream allocates from the
+    /// graphs' own memory, as under PyTorch's allocator, which puts a graph's inputs there. The block is
+    /// lost at their next launch. Before that memory grows, this waits for what has been freed in it.
     pub fn allocate_in(
         &self,
         pool: &Pool,
@@ -49,7 +49,7 @@ impl Hosted {
             };
             let new = match self.open_device().capture_id(stream.key.raw)? {
                 Some(capture) => self.allocate_apart(request, pool.id(), capture)?,
-                None if is_origin => self.borrow(request, pool.id())?,
+                None if is_origin => Some(self.allocate_between_captures(request, pool.id())?),
                 None => None,
             };
             new.map_or_else(|| pool.allocate(bytes, stream), |new| Ok(self.block(new, bytes)))
@@ -115,22 +115,14 @@ impl Hosted {
         Ok(Some(new))
     }
 
-    fn borrow(&self, request: Request, pool: PoolId) -> Result<Option<Allocation>> {
-        let mut heap = self.lock();
-        if let Some(new) = graph_memory::borrow(&mut heap, request, pool) {
-            return Ok(Some(new));
+    fn allocate_between_captures(&self, request: Request, pool: PoolId) -> Result<Allocation> {
+        let (mut heap, purpose) = (self.lock(), Purpose::BetweenCaptures(pool));
+        if let Some(new) = fast_path::allocate(&mut heap, request, purpose)? {
+            return Ok(new);
         }
-        if let Some(new) = fast_path::allocate(&mut heap, request, Purpose::Block(pool))? {
-            return Ok(Some(new));
-        }
-        let fences = graph_memory::fences_before_borrowing(&mut heap, pool, request.bytes)?;
+        let fences = graph_memory::fences_behind_frees(&mut heap, pool)?;
         drop(heap);
-        if fences.is_empty() {
-            return Ok(None);
-        }
         fences.iter().try_for_each(Fence::wait)?;
-        let mut heap = self.executor()?;
-        graph_memory::collect(&mut heap)?;
-        Ok(graph_memory::borrow(&mut heap, request, pool))
+        self.serve(request, purpose)
     }
 }

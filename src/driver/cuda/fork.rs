@@ -14,18 +14,24 @@ pub fn is_forked() -> bool {
 /// Comes before the driver is started. Until then, a child can start its own.
 #[cfg(unix)]
 pub(super) fn watch_for_forks() {
-    type Handler = Option<extern "C" fn()>;
-    unsafe extern "C" {
-        fn pthread_atfork(before: Handler, in_parent: Handler, in_child: Handler) -> i32;
-    }
     extern "C" fn note_fork() {
         IS_FORKED.store(true, Ordering::Relaxed);
     }
     static IS_WATCHING: AtomicBool = AtomicBool::new(false);
     if !IS_WATCHING.swap(true, Ordering::Relaxed) {
-        // SAFETY: the signature is POSIX's, and the handler only sets a flag.
-        unsafe { pthread_atfork(None, None, Some(note_fork)) };
+        call_in_children(note_fork);
     }
+}
+
+/// The handler may do only what a signal's may.
+#[cfg(unix)]
+pub(crate) fn call_in_children(handler: extern "C" fn()) {
+    type Handler = Option<extern "C" fn()>;
+    unsafe extern "C" {
+        fn pthread_atfork(before: Handler, in_parent: Handler, in_child: Handler) -> i32;
+    }
+    // SAFETY: the signature is POSIX's, and the handler is a safe function.
+    unsafe { pthread_atfork(None, None, Some(handler)) };
 }
 
 #[cfg(not(unix))]

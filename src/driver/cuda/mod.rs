@@ -17,6 +17,8 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::sys;
 
 use self::chunks::{ChunkProperties, location};
+#[cfg(all(feature = "_ipc", target_os = "linux"))]
+pub(crate) use self::fork::call_in_children;
 pub use self::fork::is_forked;
 use self::symbols::{LIBRARY_NAMES, Symbols};
 use super::{

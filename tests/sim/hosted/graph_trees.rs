@@ -62,20 +62,21 @@ fn a_warm_up_that_runs_ahead_of_the_device_fits_in_the_graphs_memory() {
             assert!(tree.rig.free_at(tree.take(600 * MIB, &tree.lane)));
         }
         assert_eq!(tree.rig.peak(), GIB);
+        tree.take(2 * GIB, &tree.lane);
+        assert_eq!(tree.rig.peak(), if backend == Backend::Vmm { 2 * GIB } else { 3 * GIB });
     }
 }
 
 #[test]
-fn what_a_first_warm_up_used_goes_to_the_graphs() {
+fn what_is_allocated_between_captures_stays_for_the_graphs_and_is_in_their_checkpoints() {
     let mut tree = Tree::new(Allocator::builder());
     tree.record(1, &[]);
-    let address = tree.take(GIB, &tree.lane);
-    let beside = tree.rig.host().blocks_beside(&tree.graphs);
-    assert_eq!(Vec::from_iter(beside.iter().map(|it| it.address)), [address]);
-    assert!(tree.rig.free_at(address));
-    tree.lane.queue.finish();
-    tree.record(GIB, &[]);
-    assert_eq!(tree.rig.peak(), GIB + 2 * MIB);
+    let input = tree.take(GIB, &tree.lane);
+    let checkpoint = tree.checkpoint();
+    assert_eq!(Vec::from_iter(checkpoint.iter().map(|it| it.address)), [input]);
+    assert!(tree.rig.free_at(input));
+    assert_eq!(tree.rig.trim().unwrap(), 0);
+    assert_eq!((tree.record(1, &[GIB]), tree.rig.peak()), (vec![input], GIB + 2 * MIB));
 }
 
 #[test]
@@ -83,7 +84,8 @@ fn only_the_one_stream_of_all_the_captures_gets_what_a_launch_writes() {
     let mut tree = Tree::new(Allocator::builder());
     let other = tree.rig.lane();
     tree.record(GIB, &[]);
-    tree.take(GIB, &other);
+    let address = tree.take(GIB, &other);
+    assert_eq!(tree.rig.host().blocks_beside(&tree.graphs)[0].address, address);
     captured(&mut tree.graphs, &other, || {});
     tree.take(GIB, &tree.lane);
     assert_eq!((tree.checkpoint(), tree.rig.held()), (vec![], 3 * GIB));

@@ -12,7 +12,7 @@ from ._library import check, ending, last_failure, library
 
 
 class Export(AbstractContextManager["Export"]):
-    """The block at `pointer`, of an exportable pool, as a `description` and `descriptors`.
+    """The exportable block at `pointer`, as a `description` and `descriptors`.
 
     Until this is closed or collected, the memory is not moved, reused or put to sleep. An importer
     can read and write all that lies in the block's chunks, and nothing orders its work.

@@ -12,7 +12,9 @@
 //! | `chunks LEASE FIRST` | the sizes of the next few chunks, with their descriptors |
 //! | `release LEASE` | nothing |
 
+mod forks;
 mod handle;
+
 mod socket;
 
 mod exporter;

@@ -16,6 +16,8 @@ use rustix::net::{
 };
 use rustix::{cmsg_space, process, rand};
 
+use super::forks::Uninherited;
+
 /// In one message. A process can often have only 1,024 open.
 pub(super) const MOST_DESCRIPTORS: usize = 64;
 const LONGEST_MESSAGE: usize = 4096;
@@ -23,10 +25,10 @@ const CONTROL_BYTES: usize = cmsg_space!(ScmRights(MOST_DESCRIPTORS));
 /// How long the side that connects waits for the other.
 pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 
-pub(super) struct Listener(OwnedFd);
+pub(super) struct Listener(Uninherited);
 
 /// Its other end is of this user.
-pub(super) struct Socket(OwnedFd);
+pub(super) struct Socket(Uninherited);
 
 pub(super) struct Message {
     pub text: String,
@@ -53,7 +55,7 @@ impl Listener {
     pub fn accept(&self) -> io::Result<Option<Socket>> {
         match retry_on_intr(|| net::accept_with(&self.0, SocketFlags::CLOEXEC)) {
             Err(rustix::io::Errno::INVAL) => Ok(None),
-            accepted => Socket::of_this_user(accepted?).map(Some),
+            accepted => Socket::of_this_user(Uninherited::new(accepted?)).map(Some),
         }
     }
 
@@ -104,7 +106,7 @@ impl Socket {
         })
     }
 
-    fn of_this_user(socket: OwnedFd) -> io::Result<Self> {
+    fn of_this_user(socket: Uninherited) -> io::Result<Self> {
         if sockopt::socket_peercred(&socket)?.uid != process::geteuid() {
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it is another user's"));
         }
@@ -112,8 +114,10 @@ impl Socket {
     }
 }
 
-fn open() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+fn open() -> io::Result<Uninherited> {
+    let socket =
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    Ok(Uninherited::new(socket))
 }
 
 fn address(name: u128) -> io::Result<SocketAddrUnix> {

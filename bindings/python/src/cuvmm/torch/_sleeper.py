@@ -2,10 +2,9 @@
 
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from .. import _blocks
 from .._arguments import as_choice
 from .._devices import trim
 from .._errors import AsleepError, CaptureConflictError, InvalidArgumentError
@@ -24,6 +23,7 @@ class _Part(NamedTuple):
 class _Home(NamedTuple):
     pool: Pool
     address: int
+    sleeper: Callable[[], object]
 
 
 # A pool must outlast its Sleeper while it has tensors.
@@ -108,19 +108,28 @@ class Sleeper:
             for name, parameter in module.named_parameters():
                 yield from _parts_of(parameter, name, is_buffer=False)
         for optimizer in self._optimizers:
-            yield from _state_of(optimizer)
+            yield from _parts_of_states(optimizer.state.values())
 
     def _outside(self, parts: Iterator[_Part]) -> list[_Part]:
         """Those that are not in its pools yet, each once. It refuses any that can't be moved."""
+        import torch
+
         found: dict[Any, _Part] = {}
         for part in parts:
             home = _homes.get(part.storage)
-            if home is None or home.address != part.storage.data_ptr():
-                if not part.storage.resizable():
-                    raise InvalidArgumentError(f"{part.name} is not PyTorch's to move: clone it")
-                found.setdefault(part.storage, part)
-            elif home.pool not in self._pools.values():
-                raise InvalidArgumentError(f"{part.name} belongs to another Sleeper")
+            owner = home.sleeper() if home and home.address == part.storage.data_ptr() else None
+            if owner is self:
+                continue
+            if owner is not None:
+                raise InvalidArgumentError(
+                    f"{part.name} belongs to another Sleeper: delete that first"
+                )
+            if not (
+                part.storage.resizable() and torch._C._has_Standard_Deleter(part.storage._cdata)
+            ):
+                why = "its memory is another library's, or is shared with another process"
+                raise InvalidArgumentError(f"{part.name} can't be moved, since {why}: clone it")
+            found.setdefault(part.storage, part)
         return list(found.values())
 
     def _move(self, parts: list[_Part]) -> None:
@@ -136,10 +145,11 @@ class Sleeper:
                 name = "Sleeper's buffers" if is_buffer else "Sleeper"
                 pool = self._pools[device, is_buffer] = Pool(name, device=device)
             # The copy reads the old block on this stream, which may not be the block's own.
-            _blocks.record_stream(storage.data_ptr(), torch.cuda.current_stream(device))
+            whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            whole.record_stream(torch.cuda.current_stream(device))
             with torch.cuda.device(device), pool.use():
                 storage.resize_(storage.nbytes())
-            _homes[storage] = _Home(pool, storage.data_ptr())
+            _homes[storage] = _Home(pool, storage.data_ptr(), weakref.ref(self))
         for device in devices:
             torch.cuda.synchronize(device)
 
@@ -147,19 +157,24 @@ class Sleeper:
         """Moves new state as soon as it is made, when no graph can be using it yet."""
         import torch
 
-        sleeper, count = weakref.ref(self), len(optimizer.state)
+        sleeper, known = weakref.ref(self), set(map(id, optimizer.state))
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def after_loading(optimizer: Any) -> None:
-            nonlocal count
+        def move_new_state(optimizer: Any) -> None:
+            new = [state for key, state in optimizer.state.items() if id(key) not in known]
+            known.clear()
+            known.update(map(id, optimizer.state))
             own = sleeper()
             if own and not own.is_asleep and not torch.cuda.is_current_stream_capturing():
-                count = len(optimizer.state)
-                own._move(own._outside(_state_of(optimizer)))
+                own._move(own._outside(_parts_of_states(new)))
+
+        def after_loading(optimizer: Any) -> None:
+            known.clear()
+            move_new_state(optimizer)
 
         def after_a_step(optimizer: Any, *_: Any) -> None:
-            if len(optimizer.state) != count:
-                after_loading(optimizer)
+            if len(optimizer.state) != len(known):
+                move_new_state(optimizer)
 
         optimizer.register_load_state_dict_post_hook(after_loading)
         optimizer.register_step_post_hook(after_a_step)
@@ -182,9 +197,8 @@ def _can_move(part: _Part) -> bool:
     return not require_installed().cuvmm_torch_may_have_graphs(part.storage.device.index)
 
 
-def _state_of(optimizer: Any) -> Iterator[_Part]:
-    for state in optimizer.state.values():
-        yield from _parts_of(state, "the optimizer's state", is_buffer=False)
+def _parts_of_states(states: Iterable[Any]) -> Iterator[_Part]:
+    return _parts_of(list(states), "the optimizer's state", is_buffer=False)
 
 
 def _parts_of(value: Any, name: str, *, is_buffer: bool) -> Iterator[_Part]:

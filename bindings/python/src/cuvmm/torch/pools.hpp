@@ -80,8 +80,7 @@ class Pools {
     return {pool.handle, pool.is_mem_pool};
   }
 
-  // A MemPool keeps its chunks in place, as PyTorch's does. In any other pool, what a warm-up has
-  // used can move to the graphs.
+  // A MemPool keeps its chunks in place, as PyTorch's does.
   uint64_t handle_of(c10::MempoolId_t id) {
     Pool& pool = at(id);
     if (pool.handle == 0) {
