@@ -109,6 +109,18 @@ fn the_setting_goes_without_what_the_device_lacks_or_refuses() {
 }
 
 #[test]
+fn a_full_device_is_not_tried_again_with_fewer_flags() {
+    let calls = [false, true].map(|is_exportable| {
+        let rig = Rig::with(Allocator::builder().exportable(is_exportable));
+        let (lane, before) = (rig.lane(), rig.all_calls());
+        rig.sim.inject(Fault::new(Calls::CREATE, OUT_OF_MEMORY));
+        rig.refused(MIB, &lane);
+        rig.all_calls() - before
+    });
+    assert_eq!(calls[0], calls[1]);
+}
+
+#[test]
 fn exported_memory_is_not_moved_reused_or_put_to_sleep_until_the_last_export_has_gone() {
     let rig = Rig::with(Allocator::builder().limit(GIB));
     let (lane, pool) = (rig.lane(), exportable(&rig));

@@ -77,3 +77,19 @@ def load_kernels():
     assert holds(filled(1 << 20, 1) + 1, 2)
     torch.cuda._sleep(1)
     torch.cuda.empty_cache()
+
+
+def small_model():
+    layers = [torch.nn.Linear(512, 512), torch.nn.ReLU(), torch.nn.Linear(512, 8)]
+    return torch.nn.Sequential(*layers).cuda()
+
+
+def trained(model, batches):
+    """Its parameters after a step on each batch, with a trim after each."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+        torch.cuda.empty_cache()
+    return list(model.parameters())

@@ -9,7 +9,19 @@ import pytest
 
 import cuvmm
 from driver import MIB, Stream, call, context, made_by
-from pytorch import capture, copied, empty, installed, kept, on_any_driver, pool_id, torch, values
+from pytorch import (
+    capture,
+    copied,
+    empty,
+    installed,
+    kept,
+    on_any_driver,
+    pool_id,
+    small_model,
+    torch,
+    trained,
+    values,
+)
 
 core = torch._C
 
@@ -83,7 +95,7 @@ def test_a_warm_up_and_the_graphs_of_its_pool_use_the_same_memory():
 
 
 @on_any_driver
-def test_the_input_of_a_graph_tree_stays_mapped_when_it_is_also_an_output():
+def test_the_input_of_a_graph_tree_stays_mapped_when_it_is_also_an_output(stand_in):
     from torch._inductor.cudagraph_trees import cudagraphify_impl
 
     def work(inputs):
@@ -94,7 +106,9 @@ def test_the_input_of_a_graph_tree_stays_mapped_when_it_is_also_an_output():
     graphed = cudagraphify_impl(work, [copied(38 * MIB, 0)], (), stack_traces=[None] * 2, **options)
     for value in range(5):
         torch.compiler.cudagraph_mark_step_begin()
-        assert list(map(values, graphed([copied(38 * MIB, value)]))) == [{value}] * 2
+        same, copy_of_it = map(values, graphed([copied(38 * MIB, value)]))
+        # A kernel copies the input in.
+        assert same == copy_of_it == (same if stand_in else {value})
         torch.cuda.empty_cache()
     assert 76 * MIB <= kept() <= 88 * MIB
 
@@ -186,20 +200,11 @@ def test_conditional_nodes_allocate_from_their_graphs_pool():
 def test_compiled_training_with_graphs_matches_eager_training(mode):
     from torch._inductor.cudagraph_trees import get_manager
 
-    layers = [torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 8)]
-    eager = torch.nn.Sequential(*layers).cuda()
+    eager = small_model()
     compiled = torch.compile(copy.deepcopy(eager), mode=mode, dynamic=False)
-    batches = [torch.randn(rows, 256, device="cuda") for rows in [64, 64, 64, 32] * 3]
-    for model in eager, compiled:
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for batch in batches:
-            optimizer.zero_grad()
-            model(batch).square().mean().backward()
-            optimizer.step()
-            torch.cuda.empty_cache()
-    torch.testing.assert_close(
-        list(compiled.parameters()), list(eager.parameters()), atol=1e-3, rtol=0
-    )
+    batches = [torch.randn(rows, 512, device="cuda") for rows in [64, 64, 64, 32] * 3]
+    expected = trained(eager, batches)
+    torch.testing.assert_close(trained(compiled, batches), expected, atol=1e-3, rtol=0)
     assert get_manager(0, create_if_none_exists=False).roots
 
 

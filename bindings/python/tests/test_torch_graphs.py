@@ -9,7 +9,18 @@ import pytest
 
 import cuvmm
 from driver import MIB, stat
-from pytorch import capture, filled, holds, installed, keep_busy, kept, load_kernels, torch
+from pytorch import (
+    capture,
+    filled,
+    holds,
+    installed,
+    keep_busy,
+    kept,
+    load_kernels,
+    small_model,
+    torch,
+    trained,
+)
 
 
 @installed
@@ -122,15 +133,6 @@ def test_captures_survive_a_thread_that_allocates_frees_and_trims():
 
 @installed
 def test_graphed_training_matches_eager_training():
-    layers = [torch.nn.Linear(512, 512), torch.nn.ReLU(), torch.nn.Linear(512, 8)]
-    eager = torch.nn.Sequential(*layers).cuda()
-    batches = torch.randn(5, 64, 512, device="cuda")
+    eager, batches = small_model(), torch.randn(5, 64, 512, device="cuda")
     graphed = torch.cuda.make_graphed_callables(copy.deepcopy(eager), (batches[0].clone(),))
-    for model in eager, graphed:
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for batch in batches:
-            optimizer.zero_grad()
-            model(batch).square().mean().backward()
-            optimizer.step()
-            torch.cuda.empty_cache()
-    torch.testing.assert_close(list(graphed.parameters()), list(eager.parameters()))
+    torch.testing.assert_close(trained(graphed, batches), trained(eager, batches))

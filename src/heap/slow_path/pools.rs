@@ -68,23 +68,24 @@ pub(super) fn with_flags_that_work<T>(
     let own = executor.pools().flags(pool);
     let needs_rdma =
         executor.pools().get(pool).is_some_and(|it| it.options.rdma == Some(Rdma::Required));
+    let is_isolated = executor.pools().is_isolated(pool);
     let is_refusal = |error: &DriverError| {
-        ["cuMemCreate", "cuMemMap", "cuMemSetAccess"].contains(&error.call) && !error.is_fatal()
+        // A full device is no reason to take a flag from all the pools.
+        let is_full = (error.call, error.code) == ("cuMemCreate", code::OUT_OF_MEMORY);
+        ["cuMemCreate", "cuMemMap", "cuMemSetAccess"].contains(&error.call)
+            && !error.is_fatal()
+            && (is_isolated || !is_full)
     };
     let mut outcome = attempt(executor, own);
-    let Err(first) = outcome else { return outcome };
-    let mut choices = Vec::from_iter(
-        [(true, true), (false, true), (true, false), (false, false)]
-            .into_iter()
-            .filter(|&(fabric, rdma)| {
-                fabric <= own.fabric && (needs_rdma..=own.rdma).contains(&rdma)
-            })
-            .map(|(fabric, rdma)| ChunkFlags { fabric, rdma, ..own }),
-    );
-    // A shortage is no reason to end all sharing.
-    if own.descriptors && !executor.pools().is_isolated(pool) && first.code != code::OUT_OF_MEMORY {
-        choices.push(ChunkFlags::default());
+    if !outcome.as_ref().is_err_and(is_refusal) {
+        return outcome;
     }
+    let fewer = [(true, true), (false, true), (true, false), (false, false)].into_iter();
+    let fewer = fewer
+        .filter(|&(fabric, rdma)| fabric <= own.fabric && (needs_rdma..=own.rdma).contains(&rdma))
+        .map(|(fabric, rdma)| ChunkFlags { fabric, rdma, ..own });
+    let none = (own.descriptors && !is_isolated).then(ChunkFlags::default);
+    let choices = Vec::from_iter(fewer.chain(none));
     // Its own flags come first again, which outlasts a passing fault.
     for &flags in choices.iter().filter(|_| choices.len() > 1) {
         if outcome.as_ref().is_err_and(is_refusal) {

@@ -67,7 +67,8 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
 
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
     c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream();
-    return allocate_block(current.device_index(), size, stream, stream == current.stream() && is_external(current));
+    return allocate_block(
+        current.device_index(), size, stream, stream == current.stream() && is_external(current));
   }
 
   void raw_delete(void* pointer) override {
@@ -143,7 +144,9 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
 
   // cuDNN's search sizes its workspace by this. Idle chunks can be moved together.
   void cacheInfo(c10::DeviceIndex device, size_t* largest) override {
-    auto now = [&](const std::string& name) { return stat_of(device, (name + ".current").c_str()); };
+    auto now = [&](const std::string& name) {
+      return stat_of(device, (name + ".current").c_str());
+    };
     size_t held = now("reserved_bytes.all");
     size_t bound = now("active_bytes.all") + now("inactive_split_bytes.all") + now("kept_bytes");
     *largest = std::max(*largest, getMemoryInfo(device).first + held - std::min(held, bound));
@@ -178,10 +181,12 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
   }
 
   int getPoolUseCount(c10::DeviceIndex device, c10::MempoolId_t id) override {
-    return router_of(device).with_pools([&](Pools& pools) { return static_cast<int>(pools.at(id).uses); });
+    return router_of(device).with_pools(
+        [&](Pools& pools) { return static_cast<int>(pools.at(id).uses); });
   }
 
-  void beginAllocateToPool(c10::DeviceIndex device, c10::MempoolId_t id, Router::Filter takes) override {
+  void beginAllocateToPool(c10::DeviceIndex device, c10::MempoolId_t id, Router::Filter takes)
+      override {
     // A capture makes its stream known to cuvmm, unless it is a conditional node's body.
     if (is_external(c10::cuda::getCurrentCUDAStream(device)) && !router_of(device).settle()) {
       warn_of_external_stream();
@@ -219,8 +224,9 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
     return take_checkpoint(device, id);
   }
 
-  CheckpointDelta setCheckpointPoolState(c10::DeviceIndex device, std::shared_ptr<AllocatorState> state)
-      override {
+  CheckpointDelta setCheckpointPoolState(
+      c10::DeviceIndex device,
+      std::shared_ptr<AllocatorState> state) override {
     return restore(device, std::move(state));
   }
 
@@ -370,9 +376,13 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
 
   static void merge(SnapshotInfo& info, SnapshotInfo other) {
     std::move(other.segments.begin(), other.segments.end(), std::back_inserter(info.segments));
-    for (size_t device = 0; device < std::min(info.device_traces.size(), other.device_traces.size()); device++) {
+    for (size_t device = 0;
+         device < std::min(info.device_traces.size(), other.device_traces.size());
+         device++) {
       std::vector<TraceEntry>&all = info.device_traces[device], &more = other.device_traces[device];
-      auto is_earlier = [](const TraceEntry& a, const TraceEntry& b) { return a.time_.t_ < b.time_.t_; };
+      auto is_earlier = [](const TraceEntry& a, const TraceEntry& b) {
+        return a.time_.t_ < b.time_.t_;
+      };
       auto middle = all.insert(all.end(), more.begin(), more.end());
       std::inplace_merge(all.begin(), middle, all.end(), is_earlier);
     }

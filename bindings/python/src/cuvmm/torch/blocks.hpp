@@ -37,7 +37,8 @@ inline void tell_profiler(c10::DeviceIndex device, void* pointer, int64_t change
   if (c10::memoryProfilingEnabled()) {
     cuvmm_stat(device, "allocated_bytes.all.current", &allocated);
     cuvmm_stat(device, "reserved_bytes.all.current", &reserved);
-    c10::reportMemoryUsageToProfiler(pointer, change, allocated, reserved, c10::Device(c10::kCUDA, device));
+    c10::reportMemoryUsageToProfiler(
+        pointer, change, allocated, reserved, c10::Device(c10::kCUDA, device));
   }
 }
 
@@ -53,7 +54,8 @@ inline void arrive_on(c10::DeviceIndex device) {
 }
 
 // For a request that cuvmm has just refused.
-inline void* allocate_spare_or_fail(c10::DeviceIndex device, size_t size, cudaStream_t stream, bool is_routed) {
+inline void*
+allocate_spare_or_fail(c10::DeviceIndex device, size_t size, cudaStream_t stream, bool is_routed) {
   std::string why = cuvmm_last_error();
   TORCH_CHECK(cuvmm_last_status() == CUVMM_OUT_OF_MEMORY, "cuvmm: ", why);
   Router& router = router_of(device);
@@ -67,7 +69,8 @@ inline void* allocate_spare_or_fail(c10::DeviceIndex device, size_t size, cudaSt
   the<OutOfMemory>().raise(device, size, why);
 }
 
-inline void* allocate_block(c10::DeviceIndex device, size_t size, cudaStream_t stream, bool is_external) {
+inline void*
+allocate_block(c10::DeviceIndex device, size_t size, cudaStream_t stream, bool is_external) {
   if (size == 0) {
     return nullptr;
   }
@@ -139,7 +142,8 @@ inline void record_stream(const c10::DataPtr& memory, c10::cuda::CUDAStream stre
   // Memory from `from_blob` or DLPack has another owner, but may be an import or CuPy's.
   if (memory.get_deleter() == &delete_tensor_memory || is_ours(memory.get())) {
     c10::DeviceIndex device = stream.device_index();
-    check(cuvmm_record_stream(memory.get(), device, route(device, stream, is_external(stream)).stream));
+    check(cuvmm_record_stream(
+        memory.get(), device, route(device, stream, is_external(stream)).stream));
   }
 }
 

@@ -80,7 +80,8 @@ class Captures {
         return false;
       }
       CaptureInfo now = capture_of(capture.origin);
-      return !now.is_open || (capture.state == State::FOREIGN && now.id && !capture.ids.count(*now.id));
+      return !now.is_open ||
+          (capture.state == State::FOREIGN && now.id && !capture.ids.count(*now.id));
     };
     while (Capture* capture = find(is_finished)) {
       close(*capture);

@@ -24,7 +24,8 @@ inline uint64_t own_handle(c10::DeviceIndex device, c10::MempoolId_t id) {
       [&](Pools& pools) { return pools.at(id).is_native ? 0 : pools.handle_of(id); });
 }
 
-inline void add_live_blocks(uint64_t pool, bool of_graphs, std::vector<cuvmm_pytorch_block>& blocks) {
+inline void
+add_live_blocks(uint64_t pool, bool of_graphs, std::vector<cuvmm_pytorch_block>& blocks) {
   auto add = [](void* blocks, const cuvmm_pytorch_block* block) {
     static_cast<std::vector<cuvmm_pytorch_block>*>(blocks)->push_back(*block);
   };
@@ -48,7 +49,9 @@ inline bool are_the_live_blocks(
   return blocks.size() == expected.size() && std::all_of(blocks.begin(), blocks.end(), is_expected);
 }
 
-inline std::shared_ptr<AllocatorState> take_checkpoint(c10::DeviceIndex device, c10::MempoolId_t id) {
+inline std::shared_ptr<AllocatorState> take_checkpoint(
+    c10::DeviceIndex device,
+    c10::MempoolId_t id) {
   uint64_t pool = own_handle(device, id);
   if (pool == 0) {
     return the<Native>()->getCheckpointState(device, id);
@@ -59,7 +62,9 @@ inline std::shared_ptr<AllocatorState> take_checkpoint(c10::DeviceIndex device, 
   return checkpoint;
 }
 
-inline CheckpointDelta restore_native(c10::DeviceIndex device, std::shared_ptr<AllocatorState> state) {
+inline CheckpointDelta restore_native(
+    c10::DeviceIndex device,
+    std::shared_ptr<AllocatorState> state) {
   CheckpointDelta delta = the<Native>()->setCheckpointPoolState(device, std::move(state));
   for (void* pointer : delta.ptrs_freed) {
     if (std::optional<c10::DataPtr> ended = the<Native>().take(pointer)) {

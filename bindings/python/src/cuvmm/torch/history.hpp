@@ -1,5 +1,5 @@
-// PyTorch's snapshots. cuvmm keeps the history, and this keeps the stack frames. They meet through a
-// numbered label on each call.
+// PyTorch's snapshots. cuvmm keeps the history, and this keeps the stack frames. They meet through
+// a numbered label on each call.
 
 #pragma once
 
@@ -110,7 +110,8 @@ class History {
     cuvmm_pop_label();
     // It has made no entry, and must not push out the note of one.
     std::lock_guard lock(mutex_);
-    if (Notes& notes = devices_[device]; released == 0 && !notes.latest.empty() && notes.next() == number + 1) {
+    if (Notes& notes = devices_[device];
+        released == 0 && !notes.latest.empty() && notes.next() == number + 1) {
       notes.latest.pop_back();
     }
     return status;

@@ -1,7 +1,8 @@
 // Tensors between processes.
 //
-// PyTorch keeps a tensor that it has sent until the receiver has lowered a counter in shared memory.
-// The receiver names that counter in its lease, so that the sender can lower it if the receiver dies.
+// PyTorch keeps a tensor that it has sent until the receiver has lowered a counter in shared
+// memory. The receiver names that counter in its lease, so that the sender can lower it if the
+// receiver dies.
 
 #pragma once
 
@@ -26,8 +27,8 @@ inline void clear_counter(const char* receipt) noexcept {
   }
   try {
     int flags = at::ALLOCATOR_MAPPED_SHAREDMEM | at::ALLOCATOR_MAPPED_NOCREATE;
-    c10::DataPtr counters =
-        at::RefcountedMapAllocator::makeDataPtr(file.c_str(), flags, COUNTERS * sizeof(int64_t), nullptr);
+    c10::DataPtr counters = at::RefcountedMapAllocator::makeDataPtr(
+        file.c_str(), flags, COUNTERS * sizeof(int64_t), nullptr);
     static_cast<int64_t*>(counters.get())[place] = 0;
   } catch (const c10::Error&) {
     // The file goes with its last tensor.

@@ -31,7 +31,8 @@ class Native {
   CUDAAllocator* operator->() const {
     TORCH_CHECK(
         exists(),
-        "cuvmm needs PyTorch's native allocator for this: take `backend` out of PYTORCH_ALLOC_CONF, "
+        "cuvmm needs PyTorch's native allocator for this: take `backend` out of "
+        "PYTORCH_ALLOC_CONF, "
         "or run with CUVMM=1");
     return allocator_;
   }
@@ -70,7 +71,8 @@ class Native {
   }
 
   // From the free blocks of a pool that was made with `use_on_oom`. Null if none fits.
-  void* allocate_spare(c10::DeviceIndex device, c10::MempoolId_t pool, size_t size, cudaStream_t stream) {
+  void*
+  allocate_spare(c10::DeviceIndex device, c10::MempoolId_t pool, size_t size, cudaStream_t stream) {
     if (!has_free_block(pool, size, stream)) {
       return nullptr;
     }
@@ -83,7 +85,8 @@ class Native {
   }
 
   // The two leave the pool's count of uses as it was.
-  void begin(c10::DeviceIndex device, c10::MempoolId_t pool, std::function<bool(cudaStream_t)> takes) {
+  void
+  begin(c10::DeviceIndex device, c10::MempoolId_t pool, std::function<bool(cudaStream_t)> takes) {
     allocator_->beginAllocateToPool(device, pool, std::move(takes));
   }
 

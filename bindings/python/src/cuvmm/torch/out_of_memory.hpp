@@ -31,7 +31,9 @@ inline void empty_native_cache(c10::MempoolId_t pool) {
 // cuvmm calls this before a request of any host fails. It says whether there is more room.
 inline bool make_room(int device) noexcept {
   auto taken = [&] {
-    int64_t native = the<Native>().is_used() ? the<Native>()->getDeviceStats(device).reserved_bytes[0].current : 0;
+    int64_t native = the<Native>().is_used()
+        ? the<Native>()->getDeviceStats(device).reserved_bytes[0].current
+        : 0;
     return native + stat_of(device, "allocated_bytes.all.current");
   };
   try {
@@ -56,7 +58,9 @@ class OutOfMemory {
   [[noreturn]] void raise(c10::DeviceIndex device, size_t size, const std::string& why) {
     constexpr size_t EXABYTE = size_t{1} << 60;
     TORCH_CHECK_WITH(
-        OutOfMemoryError, size < EXABYTE, "CUDA out of memory. Tried to allocate more than 1EB memory.");
+        OutOfMemoryError,
+        size < EXABYTE,
+        "CUDA out of memory. Tried to allocate more than 1EB memory.");
     auto [free, total] = get()->getMemoryInfo(device);
     size_t allocated = stat_of(device, "allocated_bytes.all.current");
     size_t reserved = stat_of(device, "reserved_bytes.all.current");

@@ -31,7 +31,8 @@ class Pools {
    public:
     Ending() = default;
     Ending(uint64_t handle, bool trims) : handle_(handle), trims_(trims) {}
-    Ending(Ending&& other) noexcept : handle_(std::exchange(other.handle_, 0)), trims_(other.trims_) {}
+    Ending(Ending&& other) noexcept
+        : handle_(std::exchange(other.handle_, 0)), trims_(other.trims_) {}
 
     // A replay may be queued on a stream that cuvmm has never seen.
     ~Ending() {
@@ -58,7 +59,8 @@ class Pools {
 
   Pool& at(c10::MempoolId_t id) {
     Pool* pool = find(id);
-    TORCH_CHECK(pool, "cuvmm: device ", int{device_}, " has no pool (", id.first, ", ", id.second, ")");
+    TORCH_CHECK(
+        pool, "cuvmm: device ", int{device_}, " has no pool (", id.first, ", ", id.second, ")");
     return *pool;
   }
 
@@ -87,8 +89,9 @@ class Pools {
       const char* name = pool.is_mem_pool ? "MemPool" : "graph";
       uint32_t flags = pool.is_mem_pool && !pool.serves_others ? CUVMM_POOL_KEEP_IN_PLACE : 0;
       check(
-          id.second > NAMED_POOLS ? cuvmm_pool_duplicate(id.second - NAMED_POOLS, &pool.handle)
-                                  : cuvmm_pool_create(device_, name, flags, SIZE_MAX, &pool.handle));
+          id.second > NAMED_POOLS
+              ? cuvmm_pool_duplicate(id.second - NAMED_POOLS, &pool.handle)
+              : cuvmm_pool_create(device_, name, flags, SIZE_MAX, &pool.handle));
       the<PoolIds>().add(pool.handle, id);
     }
     return pool.handle;

@@ -1,7 +1,7 @@
 // Which pool a request on one device goes to.
 //
-// PyTorch begins a route to a pool with a filter on streams, for a capture or for `use_mem_pool`. The
-// latest route that takes a stream has its requests.
+// PyTorch begins a route to a pool with a filter on streams, for a capture or for `use_mem_pool`.
+// The latest route that takes a stream has its requests.
 
 #pragma once
 
@@ -40,7 +40,8 @@ class Router {
     Lock lock(*this);
     Destination destination{stream};
     for (const Route& route : routes_) {
-      if (Capture* capture = route.is_capture && route.takes(stream) ? captures_.into(route.pool) : nullptr) {
+      if (Capture* capture =
+              route.is_capture && route.takes(stream) ? captures_.into(route.pool) : nullptr) {
         destination.stream = Captures::join(*capture, stream, is_external);
       }
     }
@@ -107,8 +108,8 @@ class Router {
     }
   }
 
-  // Takes on the stream's capture, which PyTorch did not begin. It goes into the pool that the stream
-  // is routed to, or else into one that lasts as long as the graph.
+  // Takes on the stream's capture, which PyTorch did not begin. It goes into the pool that the
+  // stream is routed to, or else into one that lasts as long as the graph.
   bool adopt_capture(cudaStream_t stream) {
     Lock lock(*this);
     CaptureInfo info = capture_of(stream);
@@ -217,7 +218,8 @@ class Router {
     auto raise = [](void* flag) { **std::unique_ptr<Flag>(static_cast<Flag*>(flag)) = true; };
     Flag flag = std::make_shared<std::atomic<bool>>(false);
     cudaUserObject_t object = nullptr;
-    C10_CUDA_CHECK(cudaUserObjectCreate(&object, new Flag(flag), +raise, 1, cudaUserObjectNoDestructorSync));
+    C10_CUDA_CHECK(
+        cudaUserObjectCreate(&object, new Flag(flag), +raise, 1, cudaUserObjectNoDestructorSync));
     C10_CUDA_CHECK(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove));
     return flag;
   }

@@ -51,9 +51,10 @@ class Trackers {
 
  private:
   static void observe(c10::DeviceIndex device) {
-    auto tell = [](int device, bool is_mapped, uint64_t start, size_t bytes, uint64_t pool) noexcept {
-      the<Trackers>().hear(device, is_mapped, start, bytes, pool);
-    };
+    auto tell =
+        [](int device, bool is_mapped, uint64_t start, size_t bytes, uint64_t pool) noexcept {
+          the<Trackers>().hear(device, is_mapped, start, bytes, pool);
+        };
     check(cuvmm_pytorch_observe(device, tell));
   }
 
