@@ -25,7 +25,12 @@ impl Watcher {
 
     fn assert_mapped(&self, range: &MappedRange) {
         let mappings = self.sim.mappings();
-        assert!(range.chunks().all(|chunk| mappings.contains(&chunk)), "it is not mapped now");
+        let is_mapped = |chunk: Range<u64>| {
+            mappings
+                .binary_search_by_key(&(chunk.start, chunk.end), |it| (it.start, it.end))
+                .is_ok()
+        };
+        assert!(range.chunks().all(is_mapped), "it is not mapped now");
     }
 }
 

@@ -58,7 +58,7 @@ impl State {
             at = at + piece.len();
         }
         self.host.copied_bytes += span.len();
-        let work = Work { addresses: span, physical, writes: way == Direction::ToDevice };
+        let work = Work::new(span, physical, way == Direction::ToDevice);
         require(!self.queues.push(id, work), INVALID_VALUE, "another stream still uses that memory")
     }
 }

@@ -61,14 +61,24 @@ impl Position {
 
 /// A kernel, reduced to the memory that it touches.
 pub(super) struct Work {
-    pub addresses: Span,
-    pub physical: Vec<Span>,
-    pub writes: bool,
+    addresses: Span,
+    /// Lowest first.
+    physical: Vec<Span>,
+    writes: bool,
 }
 
 impl Work {
+    pub fn new(addresses: Span, mut physical: Vec<Span>, writes: bool) -> Self {
+        physical.sort_unstable();
+        Self { addresses, physical, writes }
+    }
+
     fn clashes_with(&self, other: &Self) -> bool {
-        let meets = |own: &Span| other.physical.iter().any(|piece| piece.overlap(*own).is_some());
+        let mut theirs = other.physical.iter().peekable();
+        let meets = |own: &Span| {
+            while theirs.next_if(|piece| piece.end <= own.start).is_some() {}
+            theirs.peek().is_some_and(|piece| piece.start < own.end)
+        };
         (self.writes || other.writes) && self.physical.iter().any(meets)
     }
 }

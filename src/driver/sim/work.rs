@@ -69,7 +69,7 @@ impl State {
         } else if !physical.iter().all(|&piece| contents.holds(piece, value)) {
             problems.push("it holds another value");
         }
-        if self.queues.push(stream, Work { addresses, physical, writes }) {
+        if self.queues.push(stream, Work::new(addresses, physical, writes)) {
             problems.push("work on another stream still uses that memory");
         }
         problems
