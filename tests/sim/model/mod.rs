@@ -124,7 +124,7 @@ impl Model {
             }
             Step::Free(which) => drop(self.free(which.index(self.live.len()))),
             Step::Recycle(which) => {
-                let before = self.rig.stats().chunks;
+                let before = self.rig.stats();
                 let which = which.index(self.live.len());
                 let Live { origin, extent, .. } = self.live[which];
                 let is_plain = origin == Origin::Plain
@@ -136,7 +136,12 @@ impl Model {
                 let is_sure = is_plain && bytes > MIB && !self.is_faulty;
                 let lane = if origin == Origin::Plain { lane } else { self.lanes[0].clone() };
                 let is_served = self.allocate(lane, bytes, 512);
-                assert!(!is_sure || is_served && self.rig.stats().chunks.mapped == before.mapped);
+                let after = self.rig.stats();
+                // A mid-size block changes pools when the job is judged anew.
+                let has_changed_pools = bytes <= 16 * MIB
+                    && after.allocation.small_pool.current != before.allocation.small_pool.current;
+                let is_cached = after.chunks.mapped == before.chunks.mapped;
+                assert!(!is_sure || is_served && (is_cached || has_changed_pools));
             }
             Step::Advance { lane, kernels } => self.lanes[lane].queue.advance(kernels),
             Step::Replace { lane } if !self.is_faulty => self.lanes[lane] = self.rig.lane(),

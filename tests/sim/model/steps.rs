@@ -19,7 +19,7 @@ pub enum Step {
         align: usize,
     },
     Free(Index),
-    /// Frees a block and asks for its size again, which must need no driver.
+    /// Frees a block and asks for its size again, which must need no driver in the same pool.
     Recycle(Index),
     /// Allocates on the per-thread stream of this thread, or of one that then exits.
     AllocatePerThread {
