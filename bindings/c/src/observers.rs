@@ -28,25 +28,32 @@ struct Foreign {
 unsafe impl Send for Foreign {}
 
 impl Foreign {
-    fn tell(&self, is_mapped: bool, range: &MappedRange) -> ObserverResult {
+    fn tell(&self, is_mapped: bool, range: &MappedRange) {
         for chunk in range.chunks() {
             let start = ptr::without_provenance_mut(chunk.start as usize);
             let bytes = (chunk.end - chunk.start) as usize;
             // SAFETY: it is the caller's function and context.
             unsafe { (self.function)(self.context, is_mapped.into(), start, bytes) };
         }
-        Ok(())
     }
 }
 
-impl Observer for Foreign {
-    fn mapped(&mut self, range: &MappedRange) -> ObserverResult {
-        self.tell(true, range)
-    }
+/// One function for both changes, as C has it. It gets whether the range is mapped, and can't fail.
+pub(crate) fn observer_from(tell: impl Fn(bool, &MappedRange) + Send + 'static) -> impl Observer {
+    struct Both<F>(F);
 
-    fn unmapping(&mut self, range: &MappedRange) -> ObserverResult {
-        self.tell(false, range)
+    impl<F: Fn(bool, &MappedRange) + Send + 'static> Observer for Both<F> {
+        fn mapped(&mut self, range: &MappedRange) -> ObserverResult {
+            self.0(true, range);
+            Ok(())
+        }
+
+        fn unmapping(&mut self, range: &MappedRange) -> ObserverResult {
+            self.0(false, range);
+            Ok(())
+        }
     }
+    Both(tell)
 }
 
 /// Tells `observer` of the pool's chunks: at once of those that are mapped, and then of each change,
@@ -65,7 +72,9 @@ pub unsafe extern "C" fn cuvmm_pool_observe(
     status_of(|| {
         let function = observer.ok_or_else(|| Failure::invalid("the observer is null"))?;
         let handle = new_handle(registration, "registration")?;
-        let made = pools::find(pool)?.pool.observe(Foreign { function, context });
+        let foreign = Foreign { function, context };
+        let observer = observer_from(move |is_mapped, range| foreign.tell(is_mapped, range));
+        let made = pools::find(pool)?.pool.observe(observer);
         locked(&REGISTRATIONS).insert(handle, made);
         // SAFETY: the caller's promise.
         unsafe { put(registration, handle) };

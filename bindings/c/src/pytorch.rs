@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
 
 use allocator::host::{Captures, PoolBlock};
-use allocator::{MappedRange, Observer, ObserverResult};
 
+use crate::observers::observer_from;
 use crate::pools::{self, Known};
 use crate::status::{Result, Status, guarded, locked, status_of};
 use crate::{devices, owners};
@@ -18,35 +18,6 @@ type AddressVisitor = unsafe extern "C" fn(context: *mut c_void, address: u64);
 /// pool or 0.
 type ChunkObserver =
     extern "C" fn(device: c_int, is_mapped: bool, start: u64, bytes: usize, pool: u64);
-
-struct Tracker(usize, ChunkObserver);
-
-impl Tracker {
-    fn tell(&self, is_mapped: bool, range: &MappedRange) -> ObserverResult {
-        let &Self(device, observer) = self;
-        let pool = pools::oldest_handle(device, range.pool_number());
-        for chunk in range.chunks() {
-            observer(
-                device as c_int,
-                is_mapped,
-                chunk.start,
-                (chunk.end - chunk.start) as usize,
-                pool,
-            );
-        }
-        Ok(())
-    }
-}
-
-impl Observer for Tracker {
-    fn mapped(&mut self, range: &MappedRange) -> ObserverResult {
-        self.tell(true, range)
-    }
-
-    fn unmapping(&mut self, range: &MappedRange) -> ObserverResult {
-        self.tell(false, range)
-    }
-}
 
 fn with_captures<T>(pool: u64, work: impl FnOnce(&Known, &Captures) -> Result<T>) -> Result<T> {
     let known = pools::find(pool)?;
@@ -139,7 +110,14 @@ pub unsafe extern "C" fn cuvmm_pytorch_restore(
 pub extern "C" fn cuvmm_pytorch_observe(device: c_int, observer: ChunkObserver) -> Status {
     status_of(|| {
         let allocator = devices::open(device)?;
-        std::mem::forget(allocator.observe(Tracker(allocator.device(), observer)));
+        let device = allocator.device();
+        std::mem::forget(allocator.observe(observer_from(move |is_mapped, range| {
+            let pool = pools::oldest_handle(device, range.pool_number());
+            for chunk in range.chunks() {
+                let bytes = (chunk.end - chunk.start) as usize;
+                observer(device as c_int, is_mapped, chunk.start, bytes, pool);
+            }
+        })));
         Ok(())
     })
 }
