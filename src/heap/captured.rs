@@ -24,7 +24,7 @@ pub(crate) fn is_origin(heap: &Heap, key: StreamKey) -> bool {
 /// Whether a named pool is awake and in no capture, and has just one owner of graphs.
 pub(super) fn is_at_rest(heap: &Heap, pool: PoolId) -> bool {
     let named = &heap.pools()[pool];
-    named.graphs == 1 && !named.is_asleep && heap.captures.find(|it| it.pool == pool).is_none()
+    named.graphs == 1 && !named.is_asleep && !heap.captures.is_open_in(pool)
 }
 
 pub(crate) fn is_thread_capturing(heap: &Heap) -> bool {

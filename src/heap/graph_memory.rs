@@ -57,7 +57,7 @@ pub(crate) fn restore(
     mut wanted: Vec<Placed>,
 ) -> Result<Vec<Address>> {
     heap.pools().require_awake(pool)?;
-    if heap.captures.find(|it| it.pool == pool).is_some() {
+    if heap.captures.is_open_in(pool) {
         return Err(Error::Capture("a pool can't go back to a checkpoint while it is in one"));
     }
     wanted.sort_unstable_by_key(|it| it.span);

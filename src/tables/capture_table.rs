@@ -53,6 +53,10 @@ impl CaptureTable {
         self.find(|it| it.members.contains(&stream))
     }
 
+    pub fn is_open_in(&self, pool: PoolId) -> bool {
+        self.open.iter().any(|it| it.pool == pool)
+    }
+
     pub fn graph(&self, graph: GraphId) -> Option<&GraphHolds> {
         self.graphs.get(&graph)
     }
@@ -60,7 +64,7 @@ impl CaptureTable {
     pub fn require_vacancy(&self, origin: StreamId, pool: PoolId) -> Result<()> {
         if self.of_stream(origin).is_some() {
             Err(Error::Capture("the stream is already in one"))
-        } else if self.find(|it| it.pool == pool).is_some() {
+        } else if self.is_open_in(pool) {
             Err(Error::Capture("the pool is already in one"))
         } else {
             Ok(())
