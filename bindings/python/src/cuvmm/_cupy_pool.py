@@ -23,8 +23,8 @@ class MemoryPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
             room = limit - _cupy_allocator.rounded(size)
             if self.used_bytes() > room:
                 gc.collect()
-            if self.used_bytes() > room:
-                raise cupy.cuda.memory.OutOfMemoryError(size, self.used_bytes(), limit)
+                if (used := self.used_bytes()) > room:
+                    raise cupy.cuda.memory.OutOfMemoryError(size, used, limit)
         return _cupy_allocator.allocate(size)
 
     def free_all_blocks(self, stream: Any = None) -> None:
