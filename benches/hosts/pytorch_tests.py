@@ -96,6 +96,8 @@ def run_together(jobs: list[tuple[str, str]], arguments: argparse.Namespace, *fl
     # The tests learn from the older name to expect segments that grow, which cuvmm's do too.
     shared.update(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
     shared.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+    # Each new process would probe the CPU's vector units, for many seconds and under one lock.
+    shared.update(TORCHINDUCTOR_VEC_ISA_OK="0")
     command = [sys.executable, __file__, *sys.argv[1:], f"--deadline={arguments.deadline}", *flags]
     with (arguments.results / "output.log").open("a") as log:
         workers = [

@@ -8,7 +8,7 @@ import pytest
 import cuvmm
 from conftest import build_library
 from driver import MIB, call, context
-from pytorch import capture, empty, installed, on_any_driver, torch
+from pytorch import capture, empty, holds, installed, on_any_driver, torch
 
 
 @on_any_driver
@@ -53,14 +53,16 @@ def test_ordinary_and_graph_memory_has_the_flags_that_registration_needs():
 
 
 @pytest.mark.gpu
-def test_nccl_runs_with_its_registration_hook_and_its_own_pool(tmp_path):
+def test_nccl_runs_with_its_registration_hook_and_a_pool(tmp_path):
     os.environ["TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"] = "1"
     cuvmm.torch.install()
     device, early = torch.device("cuda", 0), torch.ones(16 * MIB, device="cuda")
     place = f"file://{tmp_path}/store"
     torch.distributed.init_process_group("nccl", place, rank=0, world_size=1, device_id=device)
     backend = torch.distributed.group.WORLD._get_backend(device)
-    pool = torch.cuda.MemPool(backend.mem_allocator)
+    # PyTorch offers NCCL's allocator only on a device that has multicast.
+    has_allocator = backend.supports_tensor_alloc(device)
+    pool = torch.cuda.MemPool(backend.mem_allocator if has_allocator else None)
     with torch.cuda.use_mem_pool(pool):
         pooled = torch.ones(MIB, device="cuda")
     for tensor in early, pooled, torch.ones(64 * MIB, device="cuda"):
@@ -68,4 +70,16 @@ def test_nccl_runs_with_its_registration_hook_and_its_own_pool(tmp_path):
         assert tensor.mean().item() == 1
     del early, tensor
     torch.cuda.empty_cache()
+    torch.distributed.destroy_process_group()
+
+
+@installed
+def test_symmetric_memory_is_made_and_exchanged(tmp_path):
+    from torch.distributed import _symmetric_memory as symmetric
+
+    device, place = torch.device("cuda", 0), f"file://{tmp_path}/store"
+    torch.distributed.init_process_group("nccl", place, rank=0, world_size=1, device_id=device)
+    tensor = symmetric.empty(MIB, dtype=torch.uint8, device=device).fill_(7)
+    handle = symmetric.rendezvous(tensor, torch.distributed.group.WORLD)
+    assert holds(handle.get_buffer(0, (MIB,), torch.uint8), 7)
     torch.distributed.destroy_process_group()

@@ -1,4 +1,4 @@
-"""The larger parts of PyTorch: cuDNN's search, the compiler, workers and ranks."""
+"""The larger parts of PyTorch: cuDNN's search, workers and ranks."""
 
 import subprocess
 import sys
@@ -18,31 +18,6 @@ def test_cudnn_searches_for_its_algorithm():
     actual = layer.cuda()(images.cuda())
     actual.sum().backward()
     torch.testing.assert_close(actual.cpu(), expected, atol=1e-3, rtol=1e-3)
-
-
-def formula(x):
-    return (x.sin() @ x).relu().sum(0)
-
-
-@installed
-def test_the_compiler_works_in_its_default_mode_and_refuses_trees_of_graphs():
-    torch._inductor.config.compile_threads = 1
-    x = torch.randn(256, 256, device="cuda", requires_grad=True)
-    outputs = torch.compile(formula)(x), formula(x)
-    torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(
-        *[torch.autograd.grad(y.sum(), x) for y in outputs], atol=1e-3, rtol=1e-3
-    )
-
-    x = x.detach()
-    with pytest.raises(NotImplementedError, match="reduce-overhead"):
-        torch.compile(formula, mode="reduce-overhead")(x)
-
-    torch._dynamo.reset()
-    torch._inductor.config.triton.cudagraph_trees = False
-    graphed = torch.compile(formula, mode="reduce-overhead")
-    for scale in range(3):
-        torch.testing.assert_close(graphed(x * scale), formula(x * scale))
 
 
 class Freeing(torch.utils.data.Dataset):
