@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use crate::units::MIB;
+
 /// Tools for cuvmm, a CUDA memory allocator.
 #[derive(Parser)]
 #[command(name = "cuvmm", version)]
@@ -51,6 +53,15 @@ pub(super) struct ReplayArguments {
     /// How often to replay. All blocks are freed between passes, and the later ones are timed
     #[arg(long, value_name = "N", default_value = "1", value_parser = passes)]
     pub passes: NonZeroU32,
+    /// The size of the simulated device [default: 80GiB]
+    #[arg(long, value_name = "BYTES", value_parser = device_size)]
+    pub sim_memory: Option<usize>,
+    /// Each operation queues simulated work on its stream, which ends N operations later
+    #[arg(long, value_name = "N", value_parser = lag)]
+    pub lag: Option<usize>,
+    /// When memory may pass from one stream to another
+    #[arg(long, value_enum, default_value_t = StreamRule::Rust, ignore_case = true)]
+    pub stream_rule: StreamRule,
     /// Writes cuvmm's own history of the first pass, as a pickle for PyTorch's viewer
     #[arg(long, value_name = "FILE")]
     pub snapshot_out: Option<PathBuf>,
@@ -68,10 +79,33 @@ pub(super) enum DriverChoice {
     Auto,
     /// The real driver. A replay uses the first GPU that CUDA_VISIBLE_DEVICES leaves
     Cuda,
-    /// A simulated device of 80 GiB
+    /// A simulated device
     Sim,
     /// The same with driver 10.1, which has no virtual memory management
     SimLegacy,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum StreamRule {
+    /// Once the stream that freed it has run its work
+    Rust,
+    /// Once all streams have, as in C and under PyTorch
+    C,
+}
+
+fn device_size(text: &str) -> Result<usize, String> {
+    const MOST: usize = 16 << 40;
+    let bytes = crate::settings::size(text)?;
+    if (2 * MIB..=MOST).contains(&bytes) {
+        Ok(bytes)
+    } else {
+        Err("expected a size from 2MiB to 16TiB".into())
+    }
+}
+
+fn lag(text: &str) -> Result<usize, String> {
+    let operations = text.parse::<u16>().map(usize::from);
+    operations.map_err(|_| format!("expected a whole number from 0 to {}", u16::MAX))
 }
 
 fn passes(text: &str) -> Result<NonZeroU32, String> {

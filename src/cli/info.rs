@@ -5,12 +5,13 @@ use super::arguments::{DriverChoice, TargetArguments};
 use super::target::{describe_backend, refusal};
 use crate::allocator::Builder;
 use crate::backend::Version;
+use crate::driver::sim::SimConfig;
 use crate::driver::{Device, Granularity};
 use crate::error::{Error, Result};
 use crate::units::Readable;
 
 pub(super) fn describe(arguments: &TargetArguments) -> Result<String, Failure> {
-    let builder = arguments.driver.attach(arguments.builder()?);
+    let builder = arguments.driver.attach(SimConfig::default(), arguments.builder()?);
     let found = builder.driver().and_then(|driver| {
         let count = Device::count(&*driver)?;
         Ok((driver.version()?, count))

@@ -5,6 +5,7 @@
 
 mod arguments;
 mod info;
+mod lag;
 mod outputs;
 mod plot;
 mod progress;
@@ -63,15 +64,16 @@ pub fn main() -> ExitCode {
 
 fn run_replay(arguments: &ReplayArguments) -> Result<String, Failure> {
     let builder = arguments.limit.into_iter().fold(arguments.target.builder()?, Builder::limit);
+    let (driver, sim) = arguments.driver()?;
     outputs::check(arguments)?;
     let path = &arguments.file;
     let trace = Trace::read(path, arguments.device)
         .map_err(|problem| Failure(Status::BadInput, format!("{}: {problem}", path.display())))?;
     trace.warnings.iter().for_each(|warning| warn(warning));
 
-    let target = Target::open(arguments.target.driver, builder)?;
+    let target = Target::open(driver, sim, builder)?;
     let mut record = replay::Record::new(&trace, arguments.snapshot_out.is_some());
-    let measured = replay::replay(&target.allocator, &trace, arguments.passes, &mut record);
+    let measured = replay::replay(&target.allocator, &trace, arguments, &mut record);
     // What led up to a failure is the most worth seeing.
     let written = outputs::write(arguments, &trace, &record);
     if let (Err(_), Err(Failure(_, message))) = (&measured, &written) {

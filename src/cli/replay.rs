@@ -4,6 +4,8 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::arguments::{ReplayArguments, StreamRule};
+use super::lag::Lag;
 use super::plot::Curve;
 use super::{Failure, Operation, Progress, Trace};
 use crate::allocator::{Allocator, Stream};
@@ -41,6 +43,7 @@ pub(super) struct Measured {
     pub peak_physical: usize,
     /// In the first pass.
     pub chunks: ChunkCounts,
+    pub chunks_in_last_pass: ChunkCounts,
     /// The last operation of the first pass that made a memory call, counted from 1.
     pub settled_after: usize,
     pub warm_ns_per_op: Option<f64>,
@@ -49,11 +52,11 @@ pub(super) struct Measured {
 pub(super) fn replay(
     allocator: &Allocator,
     trace: &Trace,
-    passes: NonZeroU32,
+    arguments: &ReplayArguments,
     record: &mut Record,
 ) -> Result<Measured, Failure> {
     let setting_up = |error| Failure::of_allocator(&error, "setting up the replay");
-    let mut run = Run::new(allocator, trace, passes).map_err(setting_up)?;
+    let mut run = Run::new(allocator, trace, arguments).map_err(setting_up)?;
     // Unless the settings bound it, the history is whole, and doesn't slow the passes that are
     // timed.
     let borrows_history = record.wants_snapshot && allocator.lock().settings().history == 0;
@@ -77,15 +80,31 @@ pub(super) fn replay(
     first?;
     set_history(0)?;
 
-    let times = (2..=passes.get()).map(|pass| run.pass(pass, |_, _| Ok(())));
+    let mut before_last = ChunkCounts::default();
+    let times = (2..=arguments.passes.get()).map(|pass| {
+        before_last = allocator.stats().chunks;
+        run.pass(pass, |_, _| Ok(()))
+    });
     let mut times = times.collect::<Result<Vec<_>, _>>()?;
     let per_op = |time: Duration| time.as_nanos() as f64 / trace.operations.len().max(1) as f64;
+    let stats = allocator.stats();
     Ok(Measured {
-        stats: allocator.stats(),
+        stats,
+        chunks_in_last_pass: difference(stats.chunks, before_last),
         peak_physical: run.peak_physical(),
         warm_ns_per_op: median(&mut times).map(per_op),
         ..measured
     })
+}
+
+fn difference(now: ChunkCounts, before: ChunkCounts) -> ChunkCounts {
+    ChunkCounts {
+        created: now.created - before.created,
+        mapped: now.mapped - before.mapped,
+        moved: now.moved - before.moved,
+        unmapped: now.unmapped - before.unmapped,
+        released: now.released - before.released,
+    }
 }
 
 fn median(times: &mut [Duration]) -> Option<Duration> {
@@ -98,6 +117,7 @@ struct Run<'a> {
     trace: &'a Trace,
     passes: NonZeroU32,
     streams: Vec<Stream>,
+    lag: Option<Lag>,
     blocks: Vec<Option<Block>>,
     /// The device's free bytes before the first operation, and the fewest seen since.
     free_at_start: usize,
@@ -106,12 +126,28 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn new(allocator: &'a Allocator, trace: &'a Trace, passes: NonZeroU32) -> Result<Self> {
-        let streams = (0..trace.streams).map(|_| new_stream(allocator)).collect::<Result<_>>()?;
-        let blocks = (0..trace.allocations).map(|_| None).collect();
+    fn new(allocator: &'a Allocator, trace: &'a Trace, flags: &ReplayArguments) -> Result<Self> {
+        if flags.stream_rule == StreamRule::C {
+            allocator.lock().use_barriers();
+        }
+        let lag = allocator.simulator().zip(flags.lag);
+        let lag = lag.map(|(sim, operations)| Lag::new(sim, trace, operations)).transpose()?;
+        let streams = match &lag {
+            Some(lag) => lag.streams.iter().map(|it| allocator.stream(it)).collect(),
+            None => (0..trace.streams).map(|_| new_stream(allocator)).collect::<Result<_>>(),
+        };
         let free_at_start = allocator.open_device().free_bytes()?;
-        let (least_free, progress) = (free_at_start, Progress::start());
-        Ok(Self { allocator, trace, passes, streams, blocks, free_at_start, least_free, progress })
+        Ok(Self {
+            allocator,
+            trace,
+            passes: flags.passes,
+            streams: streams?,
+            lag,
+            blocks: (0..trace.allocations).map(|_| None).collect(),
+            free_at_start,
+            least_free: free_at_start,
+            progress: Progress::start(),
+        })
     }
 
     /// Frees what the last pass left, and replays. `observe` gets each operation's number after it.
@@ -125,8 +161,10 @@ impl<'a> Run<'a> {
             format!("pass {pass} of {passes}, operation {number} of {}", operations.len())
         };
         let (mut number, mut time) = (0, Duration::ZERO);
-        (0..self.blocks.len())
-            .try_for_each(|block| self.free(block))
+        let live = (0..self.blocks.len()).filter(|&block| self.blocks[block].is_some());
+        Vec::from_iter(live)
+            .into_iter()
+            .try_for_each(|block| self.perform(Operation::Free { block }))
             .map_err(|error| Failure::of_allocator(&error, &place(number)))?;
         for batch in operations.chunks(BATCH) {
             self.progress.update(|| place(number));
@@ -145,18 +183,19 @@ impl<'a> Run<'a> {
 
     #[inline]
     fn perform(&mut self, operation: Operation) -> Result<()> {
-        match operation {
+        let Self { allocator, streams, blocks, lag, .. } = self;
+        let mut make = || match operation {
             Operation::Allocate { block, bytes, stream } => {
-                self.blocks[block] = Some(self.allocator.allocate(bytes, &self.streams[stream])?);
-                Ok(())
+                allocator.allocate(bytes, &streams[stream]).map(|new| blocks[block] = Some(new))
             }
-            Operation::Free { block } => self.free(block),
+            Operation::Free { block } => {
+                blocks[block].take().map_or(Ok(()), |it| allocator.free(it))
+            }
+        };
+        match lag {
+            Some(lag) => lag.around(operation, make),
+            None => make(),
         }
-    }
-
-    #[inline]
-    fn free(&mut self, block: usize) -> Result<()> {
-        self.blocks[block].take().map_or(Ok(()), |block| self.allocator.free(block))
     }
 
     fn sample_driver(&mut self) -> Result<()> {

@@ -20,7 +20,15 @@ pub(super) struct Report<'a> {
 impl Report<'_> {
     pub fn json(&self) -> String {
         let Self { trace, measured, .. } = self;
-        let ChunkCounts { created, mapped, moved, unmapped, released } = measured.chunks;
+        let counts = |ChunkCounts { created, mapped, moved, unmapped, released }| {
+            json!({
+                "created": created,
+                "mapped": mapped,
+                "moved": moved,
+                "unmapped": unmapped,
+                "released": released,
+            })
+        };
         let report = json!({
             "driver": self.target.driver.name(),
             "backend": self.target.allocator.backend().to_string(),
@@ -31,13 +39,8 @@ impl Report<'_> {
             "peak_allocated_bytes": measured.stats.allocated_bytes.all.peak,
             "peak_physical_bytes": measured.peak_physical,
             "recorded_peak_reserved_bytes": trace.recorded_peak_reserved(),
-            "chunks": {
-                "created": created,
-                "mapped": mapped,
-                "moved": moved,
-                "unmapped": unmapped,
-                "released": released,
-            },
+            "chunks": counts(measured.chunks),
+            "chunks_in_last_pass": counts(measured.chunks_in_last_pass),
             "settled_after": measured.settled_after,
             "warm_ns_per_op": measured.warm_ns_per_op,
         });
@@ -48,7 +51,12 @@ impl Report<'_> {
         let Self { arguments, trace, measured, .. } = self;
         let requested = measured.stats.requested_bytes.all.peak;
         let (recorded, physical) = (trace.recorded_peak_reserved(), measured.peak_physical);
-        let ChunkCounts { created, mapped, moved, unmapped, released } = measured.chunks;
+        let counts = |ChunkCounts { created, mapped, moved, unmapped, released }| {
+            format!(
+                "{created} created, {mapped} mapped, {moved} moved, {unmapped} unmapped, \
+                 {released} released"
+            )
+        };
         let held = |label: &str, bytes: usize| {
             let share = 100.0 * requested as f64 / bytes as f64;
             let share = if bytes > 0 { format!("{share:.1}%") } else { String::new() };
@@ -73,13 +81,14 @@ impl Report<'_> {
         lines.extend([
             String::new(),
             format!("{} allocations in {} operations", trace.allocations, trace.operations.len()),
-            format!(
-                "chunks: {created} created, {mapped} mapped, {moved} moved, {unmapped} unmapped, \
-                 {released} released"
-            ),
+            format!("chunks: {}", counts(measured.chunks)),
             format!("no memory call to the driver after operation {}", measured.settled_after),
         ]);
-        lines.extend(measured.warm_ns_per_op.map(|ns| format!("warm: {ns:.0} ns an operation")));
+        if let Some(ns) = measured.warm_ns_per_op {
+            lines
+                .push(format!("chunks in the last pass: {}", counts(measured.chunks_in_last_pass)));
+            lines.push(format!("warm: {ns:.0} ns an operation"));
+        }
         lines.join("\n")
     }
 

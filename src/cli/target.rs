@@ -1,6 +1,6 @@
 //! The driver that a command runs on, and an allocator for it.
 
-use super::arguments::{DriverChoice, TargetArguments};
+use super::arguments::{DriverChoice, ReplayArguments, TargetArguments};
 use super::{Failure, Status};
 use crate::allocator::{Allocator, Builder};
 use crate::driver::sim::{SimConfig, SimDriver};
@@ -16,8 +16,8 @@ pub(super) struct Target {
 
 impl Target {
     /// `builder` has the settings.
-    pub fn open(driver: DriverChoice, builder: Builder) -> Result<Self, Failure> {
-        let build = |driver: DriverChoice| driver.attach(builder.clone()).build();
+    pub fn open(driver: DriverChoice, sim: SimConfig, builder: Builder) -> Result<Self, Failure> {
+        let build = |driver: DriverChoice| driver.attach(sim, builder.clone()).build();
         let (driver, no_gpu, built) = match (driver, build(driver)) {
             (DriverChoice::Auto, Err(error)) if !is_a_settings_fault(&error) => {
                 if !matches!(error, Error::NoDriver(_) | Error::NoDevice) {
@@ -41,12 +41,28 @@ impl TargetArguments {
     }
 }
 
+impl ReplayArguments {
+    /// A flag that describes the simulation asks for one.
+    pub fn driver(&self) -> Result<(DriverChoice, SimConfig), Failure> {
+        let sim = self.sim_memory.into_iter().fold(SimConfig::default(), SimConfig::device_bytes);
+        let flag = self.sim_memory.map(|_| "--sim-memory").or(self.lag.map(|_| "--lag"));
+        match (self.target.driver, flag) {
+            (DriverChoice::Cuda, Some(flag)) => Err(Failure(
+                Status::BadInput,
+                format!("{flag} is for the simulated drivers: leave it out, or --driver cuda"),
+            )),
+            (DriverChoice::Auto, Some(_)) => Ok((DriverChoice::Sim, sim)),
+            (driver, _) => Ok((driver, sim)),
+        }
+    }
+}
+
 impl DriverChoice {
-    pub fn attach(self, builder: Builder) -> Builder {
+    pub fn attach(self, sim: SimConfig, builder: Builder) -> Builder {
         let config = match self {
             Self::Auto | Self::Cuda => return builder,
-            Self::Sim => SimConfig::default(),
-            Self::SimLegacy => SimConfig::default().driver_version(10010),
+            Self::Sim => sim,
+            Self::SimLegacy => sim.driver_version(10010),
         };
         builder.simulated(&SimDriver::new(config))
     }

@@ -21,6 +21,7 @@ fn a_history_that_starts_mid_run_is_completed_from_the_final_state() {
             "peak_physical_bytes": 280 * MIB,
             "recorded_peak_reserved_bytes": 384 * MIB,
             "chunks": { "created": 35, "mapped": 35, "moved": 0, "unmapped": 0, "released": 0 },
+            "chunks_in_last_pass": report["chunks"],
             "settled_after": 3,
             "warm_ns_per_op": null,
         })
@@ -80,6 +81,57 @@ fn flags_choose_the_history_the_driver_and_the_passes() {
     let repeated = replay_bytes(&file, "--json --driver sim --passes 3").json();
     assert!(repeated["warm_ns_per_op"].as_f64().unwrap() > 0.0);
     assert_eq!([&repeated["operations"], &repeated["peak_requested_bytes"]], [6, 280 * MIB]);
+    assert_eq!(
+        repeated["chunks_in_last_pass"],
+        json!({ "created": 0, "mapped": 0, "moved": 0, "unmapped": 0, "released": 0 })
+    );
+}
+
+#[test]
+fn the_simulated_card_has_the_size_that_is_asked_for() {
+    let log = log(&[(0, 300 << 30, 0)]);
+    for driver in ["auto", "sim-legacy"] {
+        let on =
+            |size| replay_bytes(&log, &format!("--json --driver {driver} --sim-memory {size}"));
+        assert_eq!(on("300GiB").json()["peak_physical_bytes"], 300u64 << 30);
+        on("299GiB").assert_refused(1, "out of memory");
+    }
+    for size in ["0", "17TiB"] {
+        replay_bytes(&log, &format!("--sim-memory {size}")).assert_refused(2, "2MiB to 16TiB");
+    }
+    for flag in ["--sim-memory 8G", "--lag 1"] {
+        replay_bytes(&log, &format!("--driver cuda {flag}")).assert_refused(2, "simulated drivers");
+    }
+    replay_bytes(&log, "--lag -1").assert_refused(2, "from 0 to 65535");
+}
+
+#[test]
+fn lagging_work_keeps_freed_memory_from_other_streams_until_it_ends_or_is_waited_for() {
+    let (large, small) = (256 * MIB as i64, 512);
+    let held = |steps: &[_], flags: &str| {
+        let report = replay_bytes(&log(steps), &format!("--json {flags}")).json();
+        report["peak_physical_bytes"].as_u64().unwrap() / large as u64
+    };
+    let handover = [(0, large, 1), (0, -large, 1), (1, small, 3), (2, large, 2)];
+    assert_eq!(["", "--lag 1", "--lag 2"].map(|it| held(&handover, it)), [1, 1, 2]);
+    assert_eq!(held(&handover, "--lag 2 --sim-memory 400MiB"), 1);
+
+    // The third stream's work is still queued, and under C's rule it may use the block too.
+    let beside = [(1, small, 3), (0, large, 1), (0, -large, 1), (3, small, 3), (2, large, 2)];
+    assert_eq!(
+        ["rust", "c"].map(|it| held(&beside, &format!("--lag 1 --stream-rule {it}"))),
+        [1, 2]
+    );
+}
+
+/// An RMM log. Each step is a block, its bytes, which are negative for a free, and its stream.
+fn log(steps: &[(u64, i64, u64)]) -> Vec<u8> {
+    let line = |&(block, bytes, stream): &(u64, i64, u64)| {
+        let (action, address) = (if bytes < 0 { "free" } else { "allocate" }, (block + 1) << 40);
+        format!("1,0,{action},{address:#x},{},{stream:#x}\n", bytes.abs())
+    };
+    let header = "Thread,Time,Action,Pointer,Size,Stream\n".to_owned();
+    String::from_iter([header].into_iter().chain(steps.iter().map(line))).into_bytes()
 }
 
 #[test]
