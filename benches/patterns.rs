@@ -1,34 +1,31 @@
-//! The waste under patterns that are meant to defeat the policy, on the simulated driver.
+//! The waste and the driver's time under made-up jobs that are hard for the policy.
 //!
-//! `cargo bench --features sim --bench patterns`
+//! `cargo bench --features cli --bench patterns`
 
-#[path = "../tests/sim/patterns/shapes.rs"]
+// The tests use the rest.
+#[allow(dead_code)]
+#[path = "../tests/cli/command.rs"]
+mod command;
+#[path = "../tests/cli/shapes.rs"]
 mod shapes;
 
-use cuvmm::sim::SimDriver;
-use cuvmm::{Allocator, Result};
+use self::command::{MIB, driver_milliseconds, replay_bytes, waste};
+use self::shapes::{Pattern, SHAPES};
 
-use self::shapes::{Shape, TAMED, UNTAMED, figures};
-
-const SEEDS: u64 = 5;
-
-/// In MiB, for the seed with the most waste.
-fn worst(shape: Shape, settings: &str) -> Result<[usize; 3]> {
-    let mut worst = [0; 3];
-    for seed in 0..SEEDS {
-        let builder = Allocator::builder().config(settings).simulated(&SimDriver::default());
-        worst = std::cmp::max_by_key(worst, figures(builder.build()?, shape, seed), |it| it[1]);
+fn main() {
+    println!(
+        "| pattern | requested, MiB | waste | driver's time, ms | with 2% + 64 MiB to spare | with 1% |"
+    );
+    println!("|---|--:|--:|--:|--:|--:|");
+    for (name, shape) in SHAPES {
+        let Pattern { log, peak, .. } = Pattern::of(shape, 1);
+        let on = |card: u64| replay_bytes(log.as_bytes(), &format!("--json --sim-memory {card}"));
+        let [two, one] = [peak / 50 + 64 * MIB, peak / 100].map(|room| {
+            let outcome = Some(on(peak + room)).filter(|it| it.status != Some(1));
+            outcome.map_or("-".into(), |it| driver_milliseconds(&it.json()).to_string())
+        });
+        let roomy = on(288 << 30).json();
+        let (waste, time) = (waste(&roomy) / MIB, driver_milliseconds(&roomy));
+        println!("| {name} | {} | {waste} | {time} | {two} | {one} |", peak / MIB);
     }
-    Ok(worst.map(|bytes| bytes >> 20))
-}
-
-fn main() -> Result<()> {
-    println!("| pattern | requested, MiB | waste | 1% + 96 MiB | waste with `chunk_size:2MiB` |");
-    println!("|---|--:|--:|--:|--:|");
-    for (name, shape) in TAMED.into_iter().chain(UNTAMED) {
-        let [requested, waste, bound] = worst(shape, "")?;
-        let [_, least, _] = worst(shape, "chunk_size:2MiB")?;
-        println!("| {name} | {requested} | {waste} | {bound} | {least} |");
-    }
-    Ok(())
 }

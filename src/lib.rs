@@ -1,8 +1,8 @@
 //! A CUDA device memory allocator that holds little more than the program has live.
 //!
 //! cuvmm reserves addresses and maps physical chunks into them on demand. When free memory is in
-//! the wrong place, it moves the chunks instead of creating more, with no copy and without touching
-//! a live pointer. Where the driver has no virtual memory management, it falls back to
+//! the wrong place, it maps those chunks again instead of creating more, with no copy and without
+//! touching a live pointer. Where the driver has no virtual memory management, it falls back to
 //! `cuMemAlloc`.
 //!
 //! ```no_run

@@ -10,8 +10,8 @@ pub type ObserverResult = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 /// Hears of each range of addresses after it is mapped, and before it is unmapped or freed.
 /// [`Allocator::observe`](crate::Allocator::observe) registers one.
 ///
-/// A chunk that moves is mapped at its new addresses first. Its old ones go at a growth or a trim
-/// after the work that uses them has run. Chunks need not go in the groups that they came in.
+/// A chunk may be mapped at several addresses at once, and each of those comes and goes by itself.
+/// One goes only after the work that uses it has run. Chunks need not go in the groups that they came in.
 ///
 /// The calls come one at a time, with the device's context current, and the allocator can't grow or
 /// shrink until they return. So they must not use any allocator, which could deadlock. With its own,

@@ -14,6 +14,10 @@ pub(crate) type BlockId = IntervalId;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct ChunkId(pub u32);
 
+/// Names an alias while it has addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct AliasId(pub u32);
+
 /// Names a reservation, or a fallback segment, while it exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct ReservationId(pub u32);
@@ -77,10 +81,11 @@ impl PoolPart {
 
 /// The small or the large blocks of a part. They are apart so that a small block that lives long
 /// doesn't keep a large chunk from moving.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct SizePool(u32);
 
 impl SizePool {
+    pub const GENERAL_SMALL: Self = PoolPart::GENERAL.sized(SizeClass::Small);
     pub const GENERAL_LARGE: Self = PoolPart::GENERAL.sized(SizeClass::Large);
 
     #[inline]

@@ -79,7 +79,7 @@ impl Builder {
         self.change(Change::CollectionThreshold(Some(share)))
     }
 
-    /// Trades memory for fewer moves. It has no effect on the fallback.
+    /// Trades memory for fewer driver calls. It has no effect on the fallback.
     pub fn slack(self, slack: Slack) -> Self {
         self.change(Change::Slack(slack))
     }

@@ -21,27 +21,25 @@ use crate::units::{Address, BLOCK_ALIGN, Span};
 /// One chunk to put behind some addresses.
 #[derive(Clone, Copy)]
 pub(crate) struct MapStep {
-    pub span: Span,
-    /// `None` for a new one.
-    pub chunk: Option<RawChunk>,
+    pub mapping: Mapping,
+    pub source: Source,
 }
 
-/// Whose the chunks are that are being mapped.
 #[derive(Clone, Copy)]
-pub(crate) struct ChunkOwner {
-    pub pool: SizePool,
-    /// The start of their reservation.
-    pub reservation: Address,
-    /// For the new ones.
-    pub flags: ChunkFlags,
+pub(crate) enum Source {
+    New(SizeClass, ChunkFlags),
+    /// It stays mapped at its other addresses too.
+    Existing(RawChunk),
+    /// The chunk of the earlier step with this index.
+    Step(usize),
 }
 
 /// Something that no work uses any more.
 #[derive(Clone, Copy)]
 pub(crate) enum Release {
-    /// The old addresses of a moved chunk. They must come before the chunk itself, or the driver
-    /// would keep its memory.
-    Stale(Mapping),
+    /// A chunk's place in an alias, or its old one after a move. It must come before the chunk
+    /// itself, or the driver would keep the memory.
+    Mapping(Mapping),
     Chunk(Mapping, RawChunk, SizeClass),
     Segment(Mapping, SizeClass),
     Reservation(Span),
@@ -94,35 +92,33 @@ impl Backing {
         }
     }
 
-    /// Maps all the chunks or none, tells the observers, and gives each one's handle. A chunk that
-    /// exists stays mapped at its old addresses too.
-    pub fn map(&mut self, steps: &[MapStep], owner: ChunkOwner) -> Outcome<Vec<RawChunk>> {
+    /// Maps all the chunks or none, tells the observers, and gives each one's handle.
+    pub fn map(&mut self, steps: &[MapStep]) -> Outcome<Vec<RawChunk>> {
         self.observers.announce_unmapping();
-        let (mut undo, class) = (Vec::new(), owner.pool.class());
+        let (mut undo, mut chunks) = (Vec::new(), Vec::with_capacity(steps.len()));
         let outcome = self.timed(|this, driver| {
             // The addresses may be ones whose unmapping is still queued.
             this.queue.run(driver, &mut this.ledger)?;
             // Creating first leaves less to undo when memory runs out.
-            let mut create = |len| {
-                let chunk = driver.create_chunk(this.device.ordinal, len, owner.flags)?;
-                this.ledger.note(DriverEvent::Created(class, len));
-                undo.push(ReleaseCall::Release(chunk, len, class));
-                Ok(chunk)
-            };
-            let chunks = steps.iter().map(|it| it.chunk.map_or_else(|| create(it.span.len()), Ok));
-            let chunks = chunks.collect::<Outcome<Vec<_>>>()?;
-            for (step, &chunk) in steps.iter().zip(&chunks) {
-                this.map_chunk(driver, step.span, chunk, &mut undo)?;
+            for &MapStep { mapping: Mapping { span, .. }, source } in steps {
+                chunks.push(match source {
+                    Source::Existing(chunk) => chunk,
+                    Source::Step(index) => chunks[index],
+                    Source::New(class, flags) => {
+                        let chunk = driver.create_chunk(this.device.ordinal, span.len(), flags)?;
+                        this.ledger.note(DriverEvent::Created(class, span.len()));
+                        undo.push(ReleaseCall::Release(chunk, span.len(), class));
+                        chunk
+                    }
+                });
             }
-            Ok(chunks)
+            let mut pairs = steps.iter().zip(&chunks);
+            pairs.try_for_each(|(it, &chunk)| {
+                this.map_chunk(driver, it.mapping.span, chunk, &mut undo)
+            })
         });
-        let chunks = outcome.inspect_err(|_| self.roll_back(undo))?;
-        let (pool, reservation) = (owner.pool.id(), owner.reservation);
-        self.observers.announce_mapped(steps.iter().map(|it| Mapping {
-            span: it.span,
-            pool,
-            reservation,
-        }));
+        outcome.inspect_err(|_| self.roll_back(undo))?;
+        self.observers.announce_mapped(steps.iter().map(|it| it.mapping));
         Ok(chunks)
     }
 
@@ -143,11 +139,11 @@ impl Backing {
     /// Queues the calls that give something up.
     pub fn release(&mut self, release: Release) {
         use ReleaseCall::{FreeReservation, FreeSegment, Unmap};
-        if let Release::Stale(it) | Release::Chunk(it, ..) | Release::Segment(it, _) = release {
+        if let Release::Mapping(it) | Release::Chunk(it, ..) | Release::Segment(it, _) = release {
             self.observers.note_unmapping(it);
         }
         match release {
-            Release::Stale(Mapping { span, .. }) => self.queue.extend([Unmap(span)]),
+            Release::Mapping(Mapping { span, .. }) => self.queue.extend([Unmap(span)]),
             Release::Chunk(Mapping { span, .. }, chunk, class) => {
                 self.queue.extend([Unmap(span), ReleaseCall::Release(chunk, span.len(), class)]);
             }

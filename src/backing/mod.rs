@@ -12,6 +12,6 @@ mod host_store;
 
 pub(crate) use self::host_store::HostStore;
 pub(crate) use self::kind::Kind;
-pub(crate) use self::memory_calls::{Backing, ChunkOwner, MapStep, Release};
+pub(crate) use self::memory_calls::{Backing, MapStep, Release, Source};
 pub(crate) use self::observers::{Caller, Mapping};
 pub(crate) use self::select::{declared_backend, select};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::kind::Kind;
-use super::memory_calls::{Backing, ChunkOwner, MapStep, Release};
+use super::memory_calls::{Backing, MapStep, Release, Source};
 use super::observers::Mapping;
 use crate::backend::{Backend, FallbackReason};
 use crate::driver::{Attribute, ChunkFlags, Device, Driver, Granularity, Outcome};
@@ -87,9 +87,9 @@ fn try_every_call(device: &Arc<Device>, granule: usize) -> Outcome {
     let mut trial = Backing::new(device.clone(), Kind::Vmm { granule });
     let outcome = trial.reserve(granule, granule, granule).and_then(|span| {
         let (pool, reservation) = (SizePool::GENERAL_LARGE, span.start);
-        let owner = ChunkOwner { pool, reservation, flags: ChunkFlags::default() };
-        let mapped = trial.map(&[MapStep { span, chunk: None }], owner).map(|chunks| {
-            let mapping = Mapping { span, pool: pool.id(), reservation };
+        let mapping = Mapping { span, pool: pool.id(), reservation };
+        let source = Source::New(pool.class(), ChunkFlags::default());
+        let mapped = trial.map(&[MapStep { mapping, source }]).map(|chunks| {
             trial.release(Release::Chunk(mapping, chunks[0], pool.class()));
         });
         trial.release(Release::Reservation(span));

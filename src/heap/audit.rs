@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use super::memory::Memory;
 use super::slow_path::executor::Executor;
 use super::state::{Deferred, Heap};
+use super::{fences, stream_life};
 use crate::backing::Release;
 use crate::tables::{BlockTag, PoolBytes, State};
 use crate::types::{PoolPart, StreamId};
@@ -13,8 +14,9 @@ use crate::units::{BLOCK_ALIGN, Span};
 type Finding = Result<(), String>;
 
 pub(crate) fn audit(executor: &Executor<'_>) -> Finding {
-    let Memory { blocks, chunks, pools, .. } = &executor.memory;
-    blocks.audit().and(chunks.audit()).and(pools.audit())?;
+    let Memory { blocks, chunks, aliases, pools, .. } = &executor.memory;
+    blocks.audit().and(chunks.audit()).and(aliases.audit()).and(pools.audit())?;
+    audit_aliases(&executor.memory)?;
     audit_memory(&executor.memory, executor.held() - executor.backing().queued_bytes())?;
     audit_pools(executor)?;
     executor.streams.table.ids().try_for_each(|stream| audit_stream(executor, stream))?;
@@ -29,8 +31,10 @@ fn audit_memory(memory @ Memory { blocks, chunks, .. }: &Memory, held: usize) ->
     }
     let all = Vec::from_iter(chunks.within(Span::EVERYTHING));
     let spans = all.iter().map(|&id| chunks[id].span);
+    let backed =
+        blocks.ids().filter(|&id| blocks.state(id).has_memory() && !blocks.tag(id).is_alias);
     ensure!(
-        joined(spans_in(memory, State::has_memory)) == joined(spans.clone()),
+        joined(backed.map(|id| blocks.span(id))) == joined(spans.clone()),
         "blocks and chunks don't coincide"
     );
     let stale = joined(spans_in(memory, |state| state == State::Stale));
@@ -64,6 +68,42 @@ fn audit_memory(memory @ Memory { blocks, chunks, .. }: &Memory, held: usize) ->
     Ok(())
 }
 
+/// Each byte of a block in an alias is a lent byte of the chunk that is mapped there.
+fn audit_aliases(memory @ Memory { blocks, chunks, aliases, .. }: &Memory) -> Finding {
+    let (mut lent, mut covered) = (0, 0);
+    for alias in aliases.ids().map(|id| &aliases[id]) {
+        let (whole, ranges) =
+            (alias.span, Vec::from_iter(blocks.covering(alias.lowest, alias.span)));
+        let is_tiled = joined(ranges.iter().map(|&id| blocks.span(id))) == [whole];
+        ensure!(is_tiled && ranges[0] == alias.lowest, "{whole:?} is not in the block map");
+        let mut active = ranges.iter().filter(|&&id| blocks.state(id) != State::Aliased);
+        let block = active.next().map(|&id| blocks.span(id));
+        ensure!(active.next().is_none(), "{whole:?} has two blocks");
+        let behind = alias.slots.iter().filter_map(|slot| {
+            let part = slot.span.overlap(block?)?;
+            Some(Span::at(
+                chunks[slot.chunk].span.start + (part.start - slot.span.start),
+                part.len(),
+            ))
+        });
+        let pieces = || alias.pieces.iter().map(|&id| blocks.span(id));
+        let len = pieces().map(Span::len).sum::<usize>();
+        ensure!(joined(behind) == joined(pieces()), "{whole:?} maps other bytes than it was lent");
+        ensure!(len == block.map_or(0, Span::len), "the block of {whole:?} lacks bytes");
+        let is_lent = |&id: &_| {
+            blocks.state(id) == State::Lent && blocks.pool(id) == blocks.pool(alias.lowest)
+        };
+        ensure!(alias.pieces.iter().all(is_lent), "a piece of {whole:?} is not lent");
+        (lent, covered) = (lent + len, covered + whole.len());
+    }
+    ensure!(bytes(memory, |tag| tag.state == State::Lent) == lent, "a piece has no block");
+    ensure!(
+        bytes(memory, |tag| tag.is_alias && tag.state != State::Hole) == covered,
+        "an alias is lost"
+    );
+    Ok(())
+}
+
 fn audit_pools(Heap { memory, captures, .. }: &Heap) -> Finding {
     let Memory { blocks, pools, .. } = memory;
     let is_moved = |tag: BlockTag| tag.state == State::Stale && pools.is_kept(tag.pool.part());
@@ -74,7 +114,9 @@ fn audit_pools(Heap { memory, captures, .. }: &Heap) -> Finding {
             || pool.part().is_captured() && has_graphs();
         ensure!(is_owned, "a reservation has no pool");
     }
-    let is_sleeping = |tag: BlockTag| tag.state.is_active() && pools.is_asleep(tag.pool.id());
+    let is_sleeping = |tag: BlockTag| {
+        tag.state.is_active() && tag.state != State::Lent && pools.is_asleep(tag.pool.id())
+    };
     let stats = memory.recorder.stats(pools.kept().free(), pools.kept().inactive_split as usize);
     ensure!(
         bytes(memory, is_sleeping) == stats.sleeping_bytes.current,
@@ -130,6 +172,18 @@ fn audit_stream(heap @ Heap { memory, streams, .. }: &Heap, stream: StreamId) ->
     };
     ensure!(bytes(memory, is_stranded) == 0, "nothing will ever free a cached block of {stream:?}");
 
+    let has_cache = bytes(memory, |tag| {
+        !tag.pool.part().is_captured()
+            && matches!(tag.state, State::Cached(owner, _) if owner == stream)
+    }) > 0;
+    ensure!(has_cache == fences::has_cache(heap, stream), "a cache of {stream:?} is not listed");
+    let needs_a_look =
+        fences::has_unfinished(heap, stream) || stream_life::is_lingering(heap, stream);
+    ensure!(
+        !needs_a_look || streams.table.watched().contains(&stream),
+        "{stream:?} is not watched"
+    );
+
     let live = live_bytes(memory, |tag| tag.state.owner() == Some(stream));
     ensure!(live == memory.usage.stream(stream).live, "{stream:?} has lost count of its bytes");
     let blocks = spans_in(memory, |state| state.owner() == Some(stream)).count();
@@ -142,21 +196,27 @@ fn audit_stream(heap @ Heap { memory, streams, .. }: &Heap, stream: StreamId) ->
     Ok(())
 }
 
-/// Each hold and each stale range waits for something.
+/// Each hold, each stale range and each retired alias waits for something.
 fn audit_deferred(Heap { memory, streams, holds, captures, .. }: &Heap) -> Finding {
     let (mut counts, mut stale) =
         (HashMap::<_, usize>::from_iter(holds.exported()), BTreeSet::new());
+    let mut retired = Vec::new();
     let mut count = |&id| *counts.entry(id).or_default() += 1;
     for item in
         streams.table.ids().flat_map(|it| streams.queue(it).items()).chain(streams.foreign_items())
     {
         match item {
             Deferred::Holds(ids) => ids.iter().for_each(&mut count),
+            Deferred::Alias(id) => retired.push(*id),
             Deferred::Stale(ids) => stale.extend(ids.iter().copied()),
             _ => {}
         }
     }
     captures.graphs().flat_map(|graph| &graph.blocks).for_each(count);
+    retired.sort_unstable();
+    let waiting =
+        BTreeSet::from_iter(memory.aliases.ids().filter(|&id| memory.aliases[id].is_retired()));
+    ensure!(waiting.into_iter().eq(retired), "retired aliases and their fences don't coincide");
 
     let used = BTreeSet::from_iter(holds.uses().map(|(_, block)| block));
     for id in memory.blocks.ids() {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::memory::Memory;
-use super::pool_life;
 use super::state::{Deferred, Heap};
+use super::{aliases, pool_life};
 use crate::backing::Release;
 use crate::tables::State;
 use crate::types::{BlockId, Epoch, GraphId, SizePool, StreamId};
@@ -16,6 +16,7 @@ pub(super) fn run(heap: &mut Heap, item: Deferred) {
             make_idle(&mut heap.memory, stream, Some(epoch));
         }
         Deferred::Stale(ids) => ids.into_iter().for_each(|id| heap.memory.release_stale(id)),
+        Deferred::Alias(id) => heap.memory.remove_alias(id),
         Deferred::Holds(ids) => ids.into_iter().for_each(|id| release_hold(heap, id)),
         Deferred::Graph(graph) => forget_graph(heap, graph),
         Deferred::Import(start) => {
@@ -27,8 +28,7 @@ pub(super) fn run(heap: &mut Heap, item: Deferred) {
 
 /// Makes idle the stream's cached blocks of one epoch, or of all.
 pub(super) fn make_idle(memory: &mut Memory, stream: StreamId, epoch: Option<Epoch>) {
-    let has_cache = |&pool: &SizePool| !memory.blocks.free().cached(pool, stream).is_empty();
-    for pool in Vec::from_iter(memory.pools.stream_ordered().filter(has_cache)) {
+    for pool in Vec::from_iter(memory.blocks.free().pools_with_cache(stream)) {
         make_idle_in(memory, pool, stream, epoch);
     }
 }
@@ -85,7 +85,11 @@ pub(super) fn complete_free(memory: &mut Memory, id: BlockId, handle: u64, state
     } else {
         memory.count_completion(block, || handle);
     }
-    memory.blocks.deactivate(block, state);
+    if block.tag.is_alias {
+        aliases::vacate(memory, block, state);
+    } else {
+        memory.blocks.deactivate(block, state);
+    }
 }
 
 /// The graph's launches have run.

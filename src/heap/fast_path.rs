@@ -1,10 +1,10 @@
 //! Allocating from free blocks, and freeing. Nearly every call ends here.
 
 use super::state::Heap;
-use super::{captured, fences, free, stream_life};
+use super::{aliases, captured, fences, free, stream_life};
 use crate::driver::CaptureId;
 use crate::error::{Error, Result};
-use crate::placement::{self, SearchMode, Target};
+use crate::placement::{self, AliasFit, SearchMode, Target};
 use crate::streams::Fence;
 use crate::tables::{BlockInfo, CublasHandle, State};
 use crate::types::{Allocation, BlockId, PoolId, Request, SizePool, StreamId};
@@ -44,17 +44,37 @@ pub(crate) fn allocate_any_free(
 ) -> Result<Option<Allocation>> {
     allocate_with(heap, request, purpose, |heap, request| {
         let request = Request { len: heap.memory.policy.rounded(request.bytes), ..request };
-        let target = placement::in_free_blocks(heap.memory.view(), request, SearchMode::Usual)?;
-        Some(occupy(heap, target, request))
+        allocate_mapped(heap, request, SearchMode::Usual)
     })
 }
 
-/// [`allocate`] for a request that has its pool. It calls no driver, but at a takeover.
+/// Serves a request from any memory that is mapped already: free blocks, or an alias of some.
+pub(super) fn allocate_mapped(
+    heap: &mut Heap,
+    request: Request,
+    mode: SearchMode,
+) -> Option<Allocation> {
+    if let Some(target) = placement::in_free_blocks(heap.memory.view(), request, mode) {
+        return Some(occupy(heap, target, request));
+    }
+    let AliasFit { id, span, pieces } = placement::in_alias(heap.memory.view(), request, mode)?;
+    let claims = pieces.iter().map(|it| heap.memory.blocks.claim(it.near, it.span)).collect();
+    let block = aliases::occupy(&mut heap.memory, id, span, claims, request);
+    Some(count_allocation(heap, block, request.stream))
+}
+
+/// [`allocate`] for a request that has its pool. It calls no driver, unless it collects caches.
 #[inline(always)]
 pub(crate) fn allocate_cached(heap: &mut Heap, request: Request) -> Option<Allocation> {
     let view = heap.memory.view();
     let request @ Request { pool, stream, len, .. } = placement::sized(view, request);
+    if pool == SizePool::GENERAL_LARGE && view.usage.has_phase_ended() {
+        return allocate_in_new_phase(heap, request);
+    }
     let fit = view.blocks.free().best_fit(pool, stream, len)?;
+    if pool == SizePool::GENERAL_LARGE && placement::splits_oversize_chunk(view, fit.entry, len) {
+        return None;
+    }
     if fit.is_idle() && pool == SizePool::GENERAL_LARGE && !view.usage.is_alone(stream) {
         return allocate_beside_others(heap, request);
     }
@@ -71,6 +91,7 @@ pub(crate) fn free(heap: &mut Heap, id: BlockId) {
     match block.tag.state {
         State::Live(stream)
             if !block.tag.pool.is_named()
+                && !block.tag.is_alias
                 && heap.captures.open().is_empty()
                 && !table.is_thread_bound(stream) =>
         {
@@ -184,6 +205,26 @@ fn allocate_with(
     Ok(place(heap, request).map(|new| deliver(heap, request, purpose, new)))
 }
 
+/// Nearly all has been freed. If other streams have some of the memory, it is collected, so that the
+/// next phase starts from whole blocks and repeats the last one's layout.
+#[cold]
+fn allocate_in_new_phase(heap: &mut Heap, request: Request) -> Option<Allocation> {
+    heap.memory.usage.begin_phase(request.stream);
+    let mut others = heap.streams.table.watched().into_iter().filter(|&it| it != request.stream);
+    if others.any(|other| fences::has_cache(heap, other)) {
+        collect_caches(heap, request.stream);
+    }
+    allocate_cached(heap, request)
+}
+
+/// That would close the stream if it had no user. What the driver won't say now, the slow path asks
+/// again.
+fn collect_caches(heap: &mut Heap, own: StreamId) {
+    if heap.streams.table.users(own) > 0 && !heap.are_fences_paused {
+        let _ = stream_life::collect_all(heap, None);
+    }
+}
+
 /// The best fit is a large idle block, and another stream may want it too.
 #[cold]
 fn allocate_beside_others(
@@ -191,14 +232,10 @@ fn allocate_beside_others(
     request @ Request { stream, .. }: Request,
 ) -> Option<Allocation> {
     // A stream that takes over from another first collects the caches, so that it starts from whole
-    // blocks and not from the scraps between them. That closes the streams that have no user.
-    if heap.memory.usage.due_takeover(stream).is_some_and(|last| fences::has_cache(heap, last))
-        && heap.streams.table.users(stream) > 0
-        && !heap.are_fences_paused
-    {
+    // blocks and not from the scraps between them.
+    if heap.memory.usage.due_takeover(stream).is_some_and(|last| fences::has_cache(heap, last)) {
         heap.memory.usage.note_takeover();
-        // What the driver won't say now, the slow path asks again.
-        let _ = stream_life::collect_all(heap, None);
+        collect_caches(heap, stream);
     }
     heap.memory.usage.note_taker(stream, fences::has_cache(heap, stream));
     let must_use_cache = placement::must_use_cache(heap.memory.view(), request);

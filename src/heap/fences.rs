@@ -17,6 +17,7 @@ const MAX_SPECULATIVE_EPOCHS: usize = 8;
 #[inline]
 pub(super) fn newly_cached(heap: &mut Heap, stream: StreamId) -> State {
     heap.streams.invalidate_barrier();
+    heap.streams.table.watch(stream);
     State::Cached(stream, heap.epochs.note_free(stream))
 }
 
@@ -31,11 +32,12 @@ pub(super) fn spare_state(heap: &mut Heap, request: Request) -> State {
 }
 
 pub(super) fn cached_bytes(Heap { memory, .. }: &Heap, stream: StreamId) -> usize {
-    memory.pools.stream_ordered().map(|it| memory.blocks.free().cached(it, stream).bytes()).sum()
+    let free = memory.blocks.free();
+    free.pools_with_cache(stream).map(|pool| free.cached(pool, stream).bytes()).sum()
 }
 
 pub(super) fn has_cache(Heap { memory, .. }: &Heap, stream: StreamId) -> bool {
-    memory.pools.stream_ordered().any(|it| !memory.blocks.free().cached(it, stream).is_empty())
+    memory.blocks.free().pools_with_cache(stream).next().is_some()
 }
 
 pub(super) fn has_cache_in(heap: &Heap, pool: PoolId, stream: StreamId) -> bool {
@@ -65,7 +67,8 @@ pub(super) fn fence_cache(heap: &mut Heap, stream: StreamId) {
 
 /// [`fence_cache`] for all streams but `own`.
 pub(super) fn fence_caches(heap: &mut Heap, own: Option<StreamId>) {
-    heap.streams.table.ids().filter(|&it| Some(it) != own).for_each(|it| fence_cache(heap, it));
+    let others = heap.streams.table.watched().into_iter().filter(|&it| Some(it) != own);
+    others.for_each(|it| fence_cache(heap, it));
 }
 
 /// A fence behind as much of the stream's unfinished frees and moves as can be waited for.

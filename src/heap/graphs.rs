@@ -10,17 +10,23 @@ use super::{captured, deferred, fences, stream_life};
 use crate::driver::CaptureId;
 use crate::error::Result;
 use crate::tables::Capture;
-use crate::types::{BlockId, GraphId, PoolId, StreamId};
+use crate::types::{BlockId, GraphId, PoolId, PoolPart, StreamId};
+
+/// It keeps the end of a capture from growing with the heap.
+const MOST_RETURNED: usize = 1024;
 
 /// Opens the next capture that is begun on `origin`.
 pub(crate) fn open_capture(heap: &mut Heap, origin: StreamId, pool: PoolId) -> Result<GraphId> {
     heap.captures.require_vacancy(origin, pool)?;
     heap.pools().require_awake(pool)?;
+    let largest =
+        heap.streams.table.watched().into_iter().max_by_key(|&it| fences::cached_bytes(heap, it));
+    let lender = largest.filter(|&it| heap.pools()[pool].graphs > 0 && fences::has_cache(heap, it));
     // No fence can be recorded on a stream in the capture, so this is the last chance for one.
     stream_life::collect_all(heap, None)?;
-    heap.streams.table.ids().for_each(|stream| fences::fence_frees(heap, stream));
+    heap.streams.table.watched().into_iter().for_each(|stream| fences::fence_frees(heap, stream));
 
-    let graph = heap.captures.begin(origin, pool)?;
+    let graph = heap.captures.begin(origin, pool, lender)?;
     heap.memory.pools.add_graph(pool);
     heap.streams.table.add_user(origin);
     heap.streams.set_capture_open(true);
@@ -47,7 +53,9 @@ pub(crate) fn hold_reachable_blocks(heap: &mut Heap) {
 
 /// The capture has ended, or will not begin.
 pub(crate) fn close_capture(heap: &mut Heap, graph: GraphId) {
-    let Some(Capture { pool, members, fresh, .. }) = heap.captures.end(graph) else { return };
+    let Some(Capture { pool, members, fresh, lender, .. }) = heap.captures.end(graph) else {
+        return;
+    };
     heap.streams.set_capture_open(!heap.captures.open().is_empty());
     let memory = &mut heap.memory;
     let outputs =
@@ -61,11 +69,32 @@ pub(crate) fn close_capture(heap: &mut Heap, graph: GraphId) {
     for block in heap.captures.release(graph, is_own) {
         deferred::release_hold(heap, block);
     }
+    lender.into_iter().for_each(|stream| return_cache(heap, stream));
     for stream in members {
         for pool in pool.captured().size_pools() {
             deferred::make_idle_in(&mut heap.memory, pool, stream, None);
         }
         stream_life::leave(heap, stream);
+    }
+}
+
+/// Idle blocks don't merge with later frees, so a job's addresses would differ after each capture. A
+/// job that captures into one pool again and again may do so for just that reason.
+fn return_cache(heap: &mut Heap, stream: StreamId) {
+    let table = &heap.streams.table;
+    if table.key(stream).is_none()
+        || table.is_thread_bound(stream)
+        || !heap.captures.open().is_empty()
+    {
+        return;
+    }
+    for pool in PoolPart::GENERAL.size_pools() {
+        let largest = heap.memory.blocks.free().idle(pool).at_least(0).rev().take(MOST_RETURNED);
+        // Each merges only with cached blocks, so the ids of the rest stay valid.
+        for block in Vec::from_iter(largest) {
+            let cached = fences::newly_cached(heap, stream);
+            heap.memory.blocks.set_state(block.id, cached);
+        }
     }
 }
 

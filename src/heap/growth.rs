@@ -2,54 +2,61 @@
 
 use smallvec::SmallVec;
 
+use super::memory::Memory;
 use super::state::{Deferred, Heap};
-use super::{fast_path, fences};
-use crate::backing::{ChunkOwner, MapStep};
+use super::{aliases, fast_path, fences};
+use crate::backing::{MapStep, Source};
 use crate::driver::{ChunkFlags, RawChunk};
-use crate::placement::MapPlan;
-use crate::tables::{Claim, Edit, Physical, State};
-use crate::types::{Allocation, Request, ReservationId};
+use crate::placement::{AliasPlan, FillPlan, MapPlan, Target};
+use crate::tables::{Claim, Edit, Physical, Slot, State};
+use crate::types::{AliasId, Allocation, BlockId, ChunkId, Request, ReservationId};
+use crate::units::Span;
 
 /// A plan whose addresses and chunks are out of everyone else's reach, until it is committed or undone.
 #[must_use]
 pub(super) struct Growth {
-    plan: MapPlan,
-    reservation: ReservationId,
-    target: Claim,
-    moving: Vec<Claim>,
+    fill: Option<Filling>,
+    alias: Option<(AliasPlan, Claim)>,
+    /// The block's bytes, in order.
+    pieces: Vec<Claim>,
+    /// The fill's, and then the alias's.
     pub steps: Vec<MapStep>,
-    pub owner: ChunkOwner,
+}
+
+struct Filling {
+    plan: FillPlan,
+    reservation: ReservationId,
+    flags: ChunkFlags,
+    moving: Vec<Claim>,
 }
 
 impl Growth {
     /// The chunks that the plan releases go now, and stay gone if it is undone.
     pub fn claim(heap: &mut Heap, plan: MapPlan, flags: ChunkFlags) -> Self {
-        let memory = &mut heap.memory;
-        let tag = memory.blocks.tag(plan.target.near);
-        let target = memory.blocks.claim(plan.target.near, plan.target.span);
-        let moving = memory.runs(plan.maps.iter().filter_map(|&(_, moved)| moved));
-        let moving = moving.map(|(near, span)| memory.blocks.claim(near, span)).collect();
-        memory.release(&plan.released);
-        heap.are_fences_paused = true;
+        let (memory, MapPlan { fill, alias, pieces }) = (&mut heap.memory, plan);
+        let mut steps = fill.as_ref().map_or_else(Vec::new, |it| fill_steps(memory, it, flags));
+        alias.iter().for_each(|alias| add_alias_steps(memory, alias, &mut steps));
 
-        let handle = |id| match memory.chunks[id].physical {
-            Physical::Chunk(handle, _) => Some(handle),
-            Physical::Segment(_) | Physical::Evicted => None,
-        };
-        let steps = plan
-            .maps
-            .iter()
-            .map(|&(span, moved)| MapStep { span, chunk: moved.and_then(|it| handle(it.id)) });
-        let start = memory.blocks.reservation(tag.reservation).span.start;
-        // As a last resort the pool is the other one of the request's pair.
-        let owner = ChunkOwner { pool: tag.pool, reservation: start, flags };
-        Self { steps: steps.collect(), plan, reservation: tag.reservation, target, moving, owner }
+        let mut claim = |it: Target| memory.blocks.claim(it.near, it.span);
+        let pieces = pieces.into_iter().map(&mut claim).collect();
+        let alias = alias.map(|alias| (claim(alias.place), alias)).map(|(claim, it)| (it, claim));
+        let fill = fill.map(|plan| {
+            let reservation = memory.blocks.tag(plan.target.near).reservation;
+            let moving = memory.runs(plan.maps.iter().filter_map(|&(_, moved)| moved));
+            let moving = moving.map(|(near, span)| memory.blocks.claim(near, span)).collect();
+            memory.release(&plan.released);
+            Filling { plan, reservation, flags, moving }
+        });
+        heap.are_fences_paused = true;
+        Self { fill, alias, pieces, steps }
     }
 
     /// The driver has refused, and has nothing more mapped than before.
     pub fn undo(self, heap: &mut Heap) {
         heap.are_fences_paused = false;
-        self.moving.into_iter().chain([self.target]).for_each(|it| heap.memory.blocks.undo(it));
+        let moving = self.fill.into_iter().flat_map(|fill| fill.moving);
+        let claims = moving.chain(self.pieces).chain(self.alias.map(|(_, place)| place));
+        claims.for_each(|claim| heap.memory.blocks.undo(claim));
     }
 
     /// The driver has mapped these chunks, one for each step, and now holds `held` bytes for us.
@@ -61,45 +68,106 @@ impl Growth {
         held: usize,
     ) -> Allocation {
         heap.are_fences_paused = false;
-        self.update_chunks(heap, handles);
-        let Self { plan, target, moving, owner, .. } = self;
-
-        let near = heap.memory.blocks.allocate(target, request);
-        let state = fences::spare_state(heap, request);
-        heap.memory.blocks.apply(plan.spare.iter().map(|&span| Edit { near, span, state }));
-
-        // `cuMemUnmap` doesn't wait for the work that still uses the old addresses.
-        let stale = SmallVec::from_iter(
-            moving.into_iter().map(|it| heap.memory.blocks.commit(it, State::Stale)),
-        );
-        if plan.moves_busy_chunks {
-            heap.streams.defer(request.stream, Deferred::Stale(stale));
-        } else {
-            stale.into_iter().for_each(|id| heap.memory.release_stale(id));
-        }
-
-        // A graph's moves don't repeat, so they earn no slack.
-        let taken = plan.maps.iter().filter_map(|(_, moved)| moved.as_ref()).chain(&plan.released);
-        let taken = taken.filter(|_| !owner.pool.part().is_captured());
-        heap.memory.usage.note_growth(held, taken.map(|it| it.span.len()).sum());
-        fast_path::count_allocation(heap, heap.blocks().info(near), request.stream)
+        let (memory, Self { fill, alias, mut pieces, .. }) = (&mut heap.memory, self);
+        fill.iter().for_each(|fill| fill.update_chunks(memory, handles));
+        let (block, homes) = match alias {
+            Some((plan, place)) => {
+                let id = add_alias(memory, &plan, place);
+                let block = aliases::occupy(memory, id, plan.block, pieces, request);
+                (block.id, memory.aliases[id].pieces.clone())
+            }
+            None => {
+                let block = memory.blocks.allocate(pieces.remove(0), request);
+                (block, vec![block])
+            }
+        };
+        fill.into_iter().for_each(|fill| fill.finish(heap, &homes, request));
+        heap.memory.usage.note_growth(held);
+        fast_path::count_allocation(heap, heap.blocks().info(block), request.stream)
     }
+}
 
-    fn update_chunks(&self, Heap { memory, .. }: &mut Heap, handles: &[RawChunk]) {
+impl Filling {
+    fn update_chunks(&self, memory: &mut Memory, handles: &[RawChunk]) {
+        // As a last resort the pool is the other one of the request's pair.
+        let class = memory.pool_of(self.reservation).class();
         // The old addresses go first, so that the history never counts a chunk twice.
         for moved in self.plan.maps.iter().filter_map(|&(_, moved)| moved) {
             let from = memory.pool_of(memory.chunks[moved.id].reservation);
-            memory.recorder.count_move(from.class(), self.owner.pool.class(), moved.span.len());
+            memory.recorder.count_move(from.class(), class, moved.span.len());
             memory.count_chunk(moved.id, false);
             memory.chunks.begin_move(moved.id);
+            memory.aliases.break_all_of(moved.id);
         }
         for (&(span, moved), &handle) in self.plan.maps.iter().zip(handles) {
             if let Some(moved) = moved {
                 memory.chunks.finish_move(moved.id, self.reservation, span);
                 memory.count_chunk(moved.id, true);
             } else {
-                memory.add_chunk(self.reservation, span, Physical::Chunk(handle, self.owner.flags));
+                memory.add_chunk(self.reservation, span, Physical::Chunk(handle, self.flags));
             }
         }
     }
+
+    /// One of `blocks` is in the reservation.
+    fn finish(self, heap: &mut Heap, blocks: &[BlockId], request: Request) {
+        let near = blocks.iter().find(|&&id| heap.blocks().tag(id).reservation == self.reservation);
+        if let Some(&near) = near {
+            let state = fences::spare_state(heap, request);
+            heap.memory.blocks.apply(self.plan.spare.iter().map(|&span| Edit {
+                near,
+                span,
+                state,
+            }));
+        }
+
+        // `cuMemUnmap` doesn't wait for the work that still uses the old addresses.
+        let stale = self.moving.into_iter().map(|it| heap.memory.blocks.commit(it, State::Stale));
+        let stale = SmallVec::from_iter(stale);
+        if self.plan.moves_busy_chunks {
+            heap.streams.defer(request.stream, Deferred::Stale(stale));
+        } else {
+            stale.into_iter().for_each(|id| heap.memory.release_stale(id));
+        }
+    }
+}
+
+fn fill_steps(memory: &Memory, plan: &FillPlan, flags: ChunkFlags) -> Vec<MapStep> {
+    let tag = memory.blocks.tag(plan.target.near);
+    let steps = plan.maps.iter().map(|&(span, moved)| MapStep {
+        mapping: memory.mapping_at(tag.reservation, span),
+        source: moved.map_or(Source::New(tag.pool.class(), flags), |it| existing(memory, it.id)),
+    });
+    steps.collect()
+}
+
+/// `steps` has those of the fill, which come from its lowest address up.
+fn add_alias_steps(memory: &Memory, plan: &AliasPlan, steps: &mut Vec<MapStep>) {
+    let (reservation, filled) = (memory.blocks.tag(plan.place.near).reservation, steps.len());
+    for (span, home) in plan.slots() {
+        let source = match steps[..filled].iter().position(|it| it.mapping.span == home) {
+            Some(index) => Source::Step(index),
+            None => existing(memory, chunk_at(memory, home)),
+        };
+        steps.push(MapStep { mapping: memory.mapping_at(reservation, span), source });
+    }
+}
+
+fn add_alias(memory: &mut Memory, plan: &AliasPlan, place: Claim) -> AliasId {
+    let slots = plan.slots().map(|(span, home)| Slot { span, chunk: chunk_at(memory, home) });
+    let slots = Vec::from_iter(slots);
+    memory.recorder.count_aliased(slots.len());
+    let lowest = memory.blocks.commit(place, State::Aliased);
+    memory.aliases.insert(plan.place.span, lowest, slots)
+}
+
+fn chunk_at(memory: &Memory, home: Span) -> ChunkId {
+    memory.chunks.within(home).next().expect("the plan names a chunk")
+}
+
+fn existing(memory: &Memory, id: ChunkId) -> Source {
+    let Physical::Chunk(handle, _) = memory.chunks[id].physical else {
+        unreachable!("a pool that is awake has all its chunks")
+    };
+    Source::Existing(handle)
 }

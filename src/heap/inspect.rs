@@ -37,8 +37,11 @@ pub(super) fn out_of_memory(
 
     let view = heap.memory.view();
     let others = heap.streams.table.ids().filter(|&other| Some(other) != stream);
-    let cached =
-        |other| view.pools.releasable().map(move |it| view.blocks.free().cached(it, other).bytes());
+    let (free, pools) = (view.blocks.free(), view.pools);
+    let cached = |other| {
+        let usable = free.pools_with_cache(other).filter(|it| pools.can_release(it.part()));
+        usable.map(move |pool| free.cached(pool, other).bytes())
+    };
     let pending = others.flat_map(cached).sum::<usize>() + stats.pending_bytes.current;
     let (live, held) = (stats.allocated_bytes.all.current, stats.reserved_bytes.all.current);
     let kept_free = stats.breakdown.kept_free;
@@ -151,6 +154,7 @@ impl HeapCopy {
             State::Cached(stream, _) => {
                 return Some(SegmentBlock { stream: handle(stream), ..free });
             }
+            State::Lent => return None,
             other => return other.has_memory().then_some(free),
         };
         let (requested_size, origin) = (self.layout.requested(id), self.history.origin_of(id));

@@ -4,16 +4,18 @@ use crate::backing::{Mapping, Release};
 use crate::placement::{FreeChunk, Policy, Usage, View};
 use crate::snapshot::Action;
 use crate::tables::{
-    BlockInfo, BlockMap, Chunk, ChunkTable, Edit, Physical, PoolBytes, PoolTable, Recorder, State,
+    AliasTable, BlockInfo, BlockMap, BlockTag, Chunk, ChunkTable, Edit, Physical, PoolBytes,
+    PoolTable, Recorder, State,
 };
-use crate::types::{BlockId, ChunkId, InactiveSplit, PoolPart, ReservationId, SizePool, StreamId};
+use crate::types::{AliasId, BlockId, ChunkId, PoolPart, ReservationId, SizePool, StreamId};
 use crate::units::Span;
 
-/// The addresses that have memory in the block map are just those of the chunks, and the pools' sums
-/// and the statistics are those of both. It knows nothing of streams' work.
+/// The addresses that have memory in the block map are just those of the chunks and of the blocks in
+/// aliases, and the pools' sums and the statistics agree with both. It knows nothing of streams' work.
 pub(super) struct Memory {
     pub blocks: BlockMap,
     pub chunks: ChunkTable,
+    pub aliases: AliasTable,
     pub pools: PoolTable,
     pub policy: Policy,
     pub usage: Usage,
@@ -24,14 +26,14 @@ pub(super) struct Memory {
 
 impl Memory {
     pub fn new(policy: Policy) -> Self {
-        let (blocks, chunks, pools, usage, recorder, releases) = Default::default();
-        Self { blocks, chunks, pools, policy, usage, recorder, releases }
+        let (blocks, chunks, aliases, pools, usage, recorder, releases) = Default::default();
+        Self { blocks, chunks, aliases, pools, policy, usage, recorder, releases }
     }
 
     #[inline(always)]
     pub fn view(&self) -> View<'_> {
-        let Self { blocks, chunks, pools, policy, usage, .. } = self;
-        View { blocks, chunks, pools, policy, usage }
+        let Self { blocks, chunks, aliases, pools, policy, usage, .. } = self;
+        View { blocks, chunks, aliases, pools, policy, usage }
     }
 
     /// The block has just become live. `handle` gives that of its stream, here and below.
@@ -72,25 +74,50 @@ impl Memory {
 
     #[inline(always)]
     pub fn count_active(&mut self, block: BlockInfo, is_active: bool) {
-        let BlockInfo { span, tag, is_free_beside, .. } = block;
-        let split = self.chunks.count_block(tag.reservation, span, is_active, is_free_beside);
-        self.recorder.count_active(block.record(), split, is_active);
+        self.recorder.count_active(block.record(), is_active);
+        if block.tag.pool.is_named() {
+            self.count_active_in_pool(block.id, if is_active { 1 } else { -1 });
+        }
+        if !block.tag.is_alias {
+            self.count_in_chunks(block.span, block.tag, block.is_free_beside, is_active);
+        }
+    }
+
+    /// For a block that is not in an alias, or for a piece of one that is.
+    #[inline(always)]
+    pub fn count_in_chunks(
+        &mut self,
+        span: Span,
+        tag: BlockTag,
+        beside: [bool; 2],
+        is_active: bool,
+    ) {
+        let split = self.chunks.count_block(tag.reservation, span, is_active, beside);
+        let sign = if is_active { 1 } else { -1 };
+        self.recorder.count_split(tag.pool.class(), split, sign);
         if tag.pool.is_named() {
-            self.count_active_in_pool(block.id, split, if is_active { 1 } else { -1 });
+            self.count_split_in_pool(tag.pool, sign * split.bytes);
         }
     }
 
     /// Adds a reservation or a fallback segment, and gives its one block.
-    pub fn add_reservation(&mut self, span: Span, pool: SizePool, state: State) -> BlockId {
-        let id = self.blocks.add_reservation(span, pool, state);
+    pub fn add_reservation(
+        &mut self,
+        span: Span,
+        pool: SizePool,
+        state: State,
+        is_alias: bool,
+    ) -> BlockId {
+        let id = self.blocks.add_reservation(span, pool, state, is_alias);
         self.chunks.add_reservation(self.blocks.tag(id).reservation, span, self.policy.granule());
         id
     }
 
     /// A reservation that is all hole has nothing in it, or is a fallback segment that has gone.
     pub fn remove_empty_reservations(&mut self) {
-        let holes =
-            self.pools.stream_ordered().flat_map(|it| self.blocks.free().holes(it).at_least(0));
+        let (free, pools) = (self.blocks.free(), self.pools.stream_ordered());
+        let indexes = pools.flat_map(|pool| [free.holes(pool), free.alias_holes(pool)]);
+        let holes = indexes.flat_map(|index| index.at_least(0));
         for hole in Vec::from_iter(holes.filter(|hole| self.blocks.fills_reservation(hole.id))) {
             self.remove_reservation(self.blocks.tag(hole.id).reservation);
         }
@@ -133,6 +160,7 @@ impl Memory {
         for chunk in chunks {
             self.evict(chunk.id);
             self.chunks.remove(chunk.id);
+            self.aliases.remove_chunk(chunk.id).into_iter().for_each(|it| self.remove_alias(it));
         }
         self.blocks.apply(holes.map(|(near, span)| Edit { near, span, state: State::Hole }));
     }
@@ -141,11 +169,14 @@ impl Memory {
     pub fn evict(&mut self, id: ChunkId) {
         let (mapping, class) =
             (self.mapping(id), self.pool_of(self.chunks[id].reservation).class());
-        self.releases.push(match self.chunks[id].physical {
+        let release = match self.chunks[id].physical {
             Physical::Chunk(handle, _) => Release::Chunk(mapping, handle, class),
             Physical::Segment(_) => Release::Segment(mapping, class),
             Physical::Evicted => return,
-        });
+        };
+        // The driver keeps a chunk's memory until its last mapping has gone.
+        self.releases.extend(self.alias_mappings(id).into_iter().map(Release::Mapping));
+        self.releases.push(release);
         self.count_chunk(id, false);
         self.chunks.set_physical(id, Physical::Evicted);
     }
@@ -155,9 +186,19 @@ impl Memory {
     pub fn release_stale(&mut self, id: BlockId) {
         let reservation = self.blocks.tag(id).reservation;
         for span in self.chunks.take_stale_within(self.blocks.span(id)) {
-            self.releases.push(Release::Stale(self.mapping_at(reservation, span)));
+            self.releases.push(Release::Mapping(self.mapping_at(reservation, span)));
         }
         self.blocks.set_state(id, State::Hole);
+    }
+
+    /// The same for an alias that has no block, and that no work uses any more.
+    pub fn remove_alias(&mut self, id: AliasId) {
+        let alias = self.aliases.remove(id);
+        let reservation = self.blocks.tag(alias.lowest).reservation;
+        for slot in alias.slots.iter().filter(|it| self.chunks[it.chunk].is_resident()) {
+            self.releases.push(Release::Mapping(self.mapping_at(reservation, slot.span)));
+        }
+        self.blocks.set_state(alias.lowest, State::Hole);
     }
 
     /// A chunk's pool has gained its memory at the addresses that it has now, or is about to lose it.
@@ -185,7 +226,7 @@ impl Memory {
         self.chunks_in(reservation).filter(|&id| self.chunks[id].is_resident())
     }
 
-    /// Lowest first.
+    /// Lowest first, with the pieces that are lent.
     pub fn active_in(&self, reservation: ReservationId) -> impl Iterator<Item = BlockId> {
         let all = self.blocks.from(self.blocks.reservation(reservation).lowest);
         all.filter(|&id| self.blocks.state(id).is_active())
@@ -194,7 +235,9 @@ impl Memory {
     pub fn bytes_in(&self, reservation: ReservationId) -> PoolBytes {
         let chunks = || self.resident_in(reservation).map(|id| self.chunks[id]);
         let is_awake = !self.pools.is_asleep(self.pool_of(reservation).id());
-        let active = self.active_in(reservation).filter(|_| is_awake);
+        let active = self
+            .active_in(reservation)
+            .filter(|&id| is_awake && self.blocks.state(id) != State::Lent);
         PoolBytes {
             held: chunks().map(|chunk| chunk.span.len() as isize).sum(),
             active: active.map(|id| self.blocks.span(id).len() as isize).sum(),
@@ -210,11 +253,21 @@ impl Memory {
         )
     }
 
+    /// Those that the chunk has in aliases while it is resident.
+    pub fn alias_mappings(&self, id: ChunkId) -> Vec<Mapping> {
+        let reservation = |alias: AliasId| self.blocks.tag(self.aliases[alias].lowest).reservation;
+        self.aliases
+            .of_chunk(id)
+            .map(|(alias, span)| self.mapping_at(reservation(alias), span))
+            .collect()
+    }
+
     /// Every mapping that has not been given up, in no order.
     pub fn mappings(&self) -> Vec<Mapping> {
         let of_reservation = |id| {
             let stale = self.chunks.stale_within(self.blocks.reservation(id).span);
-            let own = self.resident_in(id).map(|chunk| self.mapping(chunk));
+            let all = |chunk| self.alias_mappings(chunk).into_iter().chain([self.mapping(chunk)]);
+            let own = self.resident_in(id).flat_map(all);
             own.chain(stale.map(move |span| self.mapping_at(id, span)))
         };
         self.blocks.reservations().flat_map(of_reservation).collect()
@@ -238,7 +291,7 @@ impl Memory {
         runs.into_iter().map(|run| (run.near, run.span))
     }
 
-    fn mapping_at(&self, id: ReservationId, span: Span) -> Mapping {
+    pub fn mapping_at(&self, id: ReservationId, span: Span) -> Mapping {
         Mapping {
             span,
             pool: self.pool_of(id).id(),
@@ -256,11 +309,15 @@ impl Memory {
     }
 
     #[cold]
-    fn count_active_in_pool(&mut self, id: BlockId, split: InactiveSplit, sign: isize) {
+    fn count_active_in_pool(&mut self, id: BlockId, sign: isize) {
         let (pool, requested) = (self.blocks.pool(id), self.blocks.requested(id) as isize);
-        let active = self.blocks.span(id).len() as isize;
-        let bytes = PoolBytes { held: 0, active, inactive_split: split.bytes };
-        self.pools.change_bytes(pool.part(), bytes.times(sign));
+        let active = sign * self.blocks.span(id).len() as isize;
+        self.pools.change_bytes(pool.part(), PoolBytes { active, ..PoolBytes::default() });
         self.recorder.count_in_pool(pool.id(), |it| it.requested_bytes.change(sign * requested));
+    }
+
+    #[cold]
+    fn count_split_in_pool(&mut self, pool: SizePool, inactive_split: isize) {
+        self.pools.change_bytes(pool.part(), PoolBytes { inactive_split, ..PoolBytes::default() });
     }
 }

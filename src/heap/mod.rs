@@ -7,6 +7,7 @@
 
 mod memory;
 
+mod aliases;
 mod pool_life;
 mod state;
 
@@ -22,6 +23,8 @@ pub(crate) mod stream_life;
 
 pub(crate) mod fast_path;
 pub(crate) mod graphs;
+
+mod alias_life;
 
 mod growth;
 pub(crate) mod inspect;

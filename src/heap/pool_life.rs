@@ -7,7 +7,7 @@
 use super::memory::Memory;
 use crate::placement::FreeChunk;
 use crate::tables::State;
-use crate::types::{PoolId, PoolPart, ReservationId};
+use crate::types::{BlockId, PoolId, PoolPart, ReservationId};
 
 /// Its owner has gone.
 pub(super) fn close(memory: &mut Memory, pool: PoolId) {
@@ -36,8 +36,7 @@ pub(super) fn remove_graph(memory: &mut Memory, pool: PoolId) {
 
 /// Ends the pools that have stayed until they were empty. Only the executor may, like [`close`].
 pub(super) fn end_emptied(memory: &mut Memory) {
-    let closed = memory.pools.used().iter().copied().filter(|&pool| !memory.pools[pool].is_open);
-    Vec::from_iter(closed).into_iter().for_each(|pool| end_if_unused(memory, pool));
+    Vec::from_iter(memory.pools.ending()).into_iter().for_each(|pool| end_if_unused(memory, pool));
 }
 
 fn end_if_unused(memory: &mut Memory, id: PoolId) {
@@ -67,8 +66,15 @@ fn is_out_of_use(memory: &Memory, reservation: ReservationId) -> bool {
     let mut blocks = memory.blocks.from(memory.blocks.reservation(reservation).lowest);
     blocks.all(|id| match memory.blocks.state(id) {
         State::Cached(..) => !has_memory(),
-        state => matches!(state, State::Hole | State::Idle),
+        state => matches!(state, State::Hole | State::Idle) || is_unused_alias(memory, id),
     })
+}
+
+/// A retired alias has a fence to wait for. Any other goes with its chunks.
+fn is_unused_alias(memory: &Memory, id: BlockId) -> bool {
+    let is_retired =
+        || memory.aliases[memory.aliases.at(memory.blocks.span(id).start)].is_retired();
+    memory.blocks.state(id) == State::Aliased && !is_retired()
 }
 
 fn make_empty(memory: &mut Memory, id: ReservationId) {

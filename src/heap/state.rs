@@ -12,7 +12,7 @@ use crate::streams::{Fence, StreamFences, StreamKey};
 use crate::tables::{
     AddressTable, CaptureTable, Epochs, Holds, Layout, PoolTable, Recorder, Workspaces,
 };
-use crate::types::{BlockId, Epoch, GraphId, PoolId, StreamId};
+use crate::types::{AliasId, BlockId, Epoch, GraphId, PoolId, StreamId};
 use crate::units::Address;
 
 /// What the passing of a fence sets free.
@@ -20,6 +20,8 @@ pub(super) enum Deferred {
     /// The stream's cached blocks of this epoch.
     Frees(StreamId, Epoch),
     Stale(SmallVec<[BlockId; 4]>),
+    /// An alias that has been retired.
+    Alias(AliasId),
     /// One hold on each block.
     Holds(SmallVec<[BlockId; 4]>),
     /// A graph that has been dropped.

@@ -18,7 +18,7 @@ pub(crate) fn open(heap: &mut Heap, key: StreamKey, owner: Option<StreamOwner>) 
     }
     // A program that keeps making streams may never take the slow path, so tidy up here.
     close_unused(heap);
-    for closed in heap.streams.table.ids() {
+    for closed in heap.streams.table.watched() {
         if heap.streams.table.key(closed).is_none() {
             let _ = fences::collect(heap, closed);
         }
@@ -63,30 +63,40 @@ pub(crate) fn release_workspaces(heap: &mut Heap, handle: CublasHandle) -> usize
 /// `own` keeps the cache that has no fence yet: it can use it as it is.
 pub(super) fn collect_all(heap: &mut Heap, own: Option<StreamId>) -> Outcome {
     close_unused(heap);
-    for stream in heap.streams.table.ids() {
+    let mut watched = heap.streams.table.watched();
+    for &stream in &watched {
+        heap.memory.blocks.forget_empty_caches(stream);
         if Some(stream) == own {
             fences::poll_recorded(heap, stream)?;
         } else {
             fences::collect(heap, stream)?;
         }
     }
+    watched
+        .retain(|&mut stream| !is_lingering(heap, stream) && !fences::has_unfinished(heap, stream));
+    heap.streams.table.unwatch(&watched);
     fences::poll_foreign(heap, usize::MAX)
 }
 
 fn close_unused(heap: &mut Heap) {
-    heap.streams.table.ids().for_each(|stream| close_if_unused(heap, stream));
+    heap.streams.table.watched().into_iter().for_each(|stream| close_if_unused(heap, stream));
 }
 
 fn close_if_unused(heap: &mut Heap, stream: StreamId) {
-    if heap.streams.table.key(stream).is_some() && heap.streams.table.users(stream) == 0 {
+    if is_lingering(heap, stream) {
         close_or_linger(heap, stream);
     }
+}
+
+pub(super) fn is_lingering(heap: &Heap, stream: StreamId) -> bool {
+    heap.streams.table.key(stream).is_some() && heap.streams.table.users(stream) == 0
 }
 
 /// Closes a stream that has no users, or lets it linger: while it can get work that matters to us, or
 /// its last fence can't be recorded.
 #[cold]
 fn close_or_linger(heap: &mut Heap, stream: StreamId) {
+    heap.streams.table.watch(stream);
     let is_abandoned = heap.streams.table.is_abandoned(stream);
     if is_abandoned {
         end_dependants(heap, stream);

@@ -60,7 +60,8 @@ fn unfinished_streams(heap: &Heap, only: Option<PoolId>) -> Vec<StreamId> {
         fences::has_unfinished(heap, stream)
             && only.is_none_or(|pool| has_unfinished_in(heap, pool, stream))
     };
-    let mut streams = Vec::from_iter(heap.streams.table.ids().filter(is_unfinished));
+    let mut streams =
+        Vec::from_iter(heap.streams.table.watched().into_iter().filter(is_unfinished));
     streams.sort_by_cached_key(|&stream| Reverse(fences::cached_bytes(heap, stream)));
     streams
 }

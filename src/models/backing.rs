@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::choices::Choices;
-use crate::backing::{Backing, ChunkOwner, Kind, MapStep, Mapping, Release};
+use crate::backing::{Backing, Kind, MapStep, Mapping, Release, Source};
 use crate::driver::sim::{Calls, Fault, SimDriver};
 use crate::driver::{ChunkFlags, Device, RawChunk};
 use crate::types::SizePool;
@@ -21,7 +21,7 @@ pub(super) fn run(choices: &mut Choices<'_>) {
     let whole = backing.reserve(SLOTS * GRANULE, SLOTS * GRANULE, GRANULE).unwrap();
     let span = |slot| Span::at(whole.start + slot * GRANULE, GRANULE);
     let mapping = |slot| Mapping { span: span(slot), pool: POOL.id(), reservation: whole.start };
-    let owner = ChunkOwner { pool: POOL, reservation: whole.start, flags: ChunkFlags::default() };
+    let new = Source::New(POOL.class(), ChunkFlags::default());
 
     let mut slots = [None::<RawChunk>; SLOTS];
     while let Some(operation) = choices.operation(7) {
@@ -32,18 +32,19 @@ pub(super) fn run(choices: &mut Choices<'_>) {
                     (0..SLOTS).filter(|&slot| slots[slot].is_none() && choices.flag()),
                 );
                 let moved = full.filter(|_| operation == 0 && !empty.is_empty());
-                let chunks = [moved.map(|(_, chunk)| chunk)].into_iter().chain([None; SLOTS]);
+                let sources =
+                    moved.map(|(_, it)| Source::Existing(it)).into_iter().chain([new; SLOTS]);
                 let steps = empty
                     .iter()
-                    .zip(chunks)
-                    .map(|(&slot, chunk)| MapStep { span: span(slot), chunk });
-                if let Ok(chunks) = backing.map(&Vec::from_iter(steps), owner) {
+                    .zip(sources)
+                    .map(|(&slot, source)| MapStep { mapping: mapping(slot), source });
+                if let Ok(chunks) = backing.map(&Vec::from_iter(steps)) {
                     empty
                         .into_iter()
                         .zip(chunks)
                         .for_each(|(slot, chunk)| slots[slot] = Some(chunk));
                     if let Some((old, _)) = moved {
-                        backing.release(Release::Stale(mapping(old)));
+                        backing.release(Release::Mapping(mapping(old)));
                         slots[old] = None;
                     }
                 }

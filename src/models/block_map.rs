@@ -31,7 +31,7 @@ struct Model {
 
 pub(super) fn run(choices: &mut Choices<'_>) {
     let (mut map, pool) = (BlockMap::default(), SizePool::GENERAL_LARGE);
-    let lowest = map.add_reservation(span(0..UNITS), pool, State::Idle);
+    let lowest = map.add_reservation(span(0..UNITS), pool, State::Idle, false);
     let (reservation, units) = (map.tag(lowest).reservation, [State::Idle; UNITS]);
     let mut model = Model { map, reservation, pool, units, live: Vec::new(), claims: Vec::new() };
     while let Some(operation) = choices.operation(9) {

@@ -22,7 +22,7 @@ pub(super) fn run(choices: &mut Choices<'_>) {
         let is_pool_taken = graphs.iter().any(|it| it.pool == pool && !it.members.is_empty());
         match (operation, choices.pick(0..graphs.len())) {
             (0, _) => {
-                let id = table.begin(stream, pool).ok();
+                let id = table.begin(stream, pool, None).ok();
                 assert_eq!(id.is_none(), is_captured || is_pool_taken);
                 assert!(id.is_none() || std::mem::replace(&mut newest, id) < id);
                 graphs.extend(id.map(|id| Graph {

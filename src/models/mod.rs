@@ -6,6 +6,7 @@
 mod choices;
 
 mod address_table;
+mod alias_table;
 mod backing;
 mod block_map;
 mod capture_table;
@@ -44,6 +45,7 @@ macro_rules! owners {
 
 owners!(
     address_table,
+    alias_table,
     backing,
     block_map,
     capture_table,

@@ -3,10 +3,11 @@
 use super::choices::Choices;
 use crate::driver::{ChunkFlags, RawChunk};
 use crate::placement::{
-    self, Conditions, FreeChunk, MapPlan, Plan, Policy, SearchMode, Target, Usage, View,
+    self, AliasPlan, Conditions, FillPlan, FreeChunk, MapPlan, Plan, Policy, SearchMode, Target,
+    Usage, View,
 };
 use crate::settings::Settings;
-use crate::tables::{BlockMap, ChunkTable, Edit, Physical, PoolTable, State};
+use crate::tables::{AliasTable, BlockMap, ChunkTable, Edit, Physical, PoolTable, State};
 use crate::types::{Request, SizePool, StreamId};
 use crate::units::{Address, MIB, Span};
 
@@ -23,8 +24,15 @@ pub(super) fn run(choices: &mut Choices<'_>) {
     let (blocks, chunks, usage) = layout(choices);
     let (pools, policy) =
         (PoolTable::default(), Policy::new(Settings::default(), 80 << 30, Some(GRANULE)));
-    let view =
-        View { blocks: &blocks, chunks: &chunks, pools: &pools, policy: &policy, usage: &usage };
+    let aliases = &AliasTable::default();
+    let view = View {
+        blocks: &blocks,
+        chunks: &chunks,
+        aliases,
+        pools: &pools,
+        policy: &policy,
+        usage: &usage,
+    };
     let held = chunks.within(WHOLE).map(|id| chunks[id].span.len()).sum();
     let modes = [SearchMode::Usual, SearchMode::CacheFirst, SearchMode::LastResort];
 
@@ -38,15 +46,18 @@ pub(super) fn run(choices: &mut Choices<'_>) {
             reserved: WHOLE.len(),
             flags: ChunkFlags::default(),
             is_stream_idle: false,
-            has_fences: choices.flag(),
             is_second_try: false,
         };
         if let Some(target) = placement::in_free_blocks(view, request, mode) {
             check_target(view, target, request);
             assert_eq!(target.missing, 0);
         } else if let Some(Plan::Map(plan)) = placement::plan_growth(view, request, conditions) {
-            check_target(view, plan.target, request);
-            check_plan(view, &plan, conditions);
+            plan.fill.iter().for_each(|fill| check_fill(view, fill, conditions));
+            match &plan.alias {
+                Some(alias) => check_alias(view, &plan, alias, request),
+                None => check_target(view, plan.pieces[0], request),
+            }
+            check_new_bytes(&plan);
         }
         let released = placement::plan_trim(view, &[POOL], bytes);
         assert!(released.iter().all(|it| states(view, it.span).all(|state| state == State::Idle)));
@@ -56,7 +67,8 @@ pub(super) fn run(choices: &mut Choices<'_>) {
 /// Chunks of several sizes with holes between them, and blocks of every state in those.
 fn layout(choices: &mut Choices<'_>) -> (BlockMap, ChunkTable, Usage) {
     let (mut blocks, mut chunks, mut usage) = <(BlockMap, ChunkTable, Usage)>::default();
-    let near = blocks.add_reservation(WHOLE, POOL, State::Hole);
+    let near = blocks.add_reservation(WHOLE, POOL, State::Hole, false);
+    blocks.add_reservation(Span::at(WHOLE.end, WHOLE.len()), POOL, State::Hole, true);
     let (reservation, mut start) = (blocks.tag(near).reservation, WHOLE.start);
     chunks.add_reservation(reservation, WHOLE, Some(GRANULE));
     usage.reset_stream(OTHER);
@@ -87,18 +99,46 @@ fn check_target(view: View<'_>, Target { span, missing, .. }: Target, request: R
     assert_eq!(missing, hole_bytes(view, span));
 }
 
-fn check_plan(view: View<'_>, plan: &MapPlan, Conditions { held, ceiling, .. }: Conditions) {
+/// The block's addresses lead to just its pieces, and those are free.
+fn check_alias(view: View<'_>, plan: &MapPlan, alias: &AliasPlan, request: Request) {
+    let AliasPlan { place, block, chunks } = alias;
+    assert_eq!((block.len(), block.start.align_down(request.align)), (request.len, block.start));
+    assert!(place.span.contains(*block) && place.span.len() == bytes(chunks.iter().copied()));
+    let first = Span::at(place.span.start, chunks[0].len());
+    assert!(
+        block.start < first.end && first.end <= block.end,
+        "it lacks the first chunk's last byte"
+    );
+
+    let units = |span: Span| (0..span.len()).step_by(512).map(move |offset| span.start + offset);
+    let behind = alias.slots().filter_map(|(slot, home)| {
+        slot.overlap(*block)
+            .map(|part| Span::at(home.start + (part.start - slot.start), part.len()))
+    });
+    let mut all = Vec::from_iter(behind.flat_map(units));
+    assert!(plan.pieces.iter().flat_map(|it| units(it.span)).eq(all.iter().copied()));
+    all.sort_unstable();
+    assert!(all.is_sorted_by(|low, high| low < high), "a byte is used twice");
+    plan.pieces
+        .iter()
+        .for_each(|&it| check_target(view, it, Request::new(it.span.len(), 512, OWN)));
+}
+
+/// Each new byte is in the block or spare, and the block lacks none.
+fn check_new_bytes(MapPlan { fill, pieces, .. }: &MapPlan) {
+    let mapped = || fill.iter().flat_map(|it| &it.maps).map(|&(span, _)| span);
+    let inside = |piece: &Target| bytes(mapped().filter_map(|it| it.overlap(piece.span)));
+    assert!(pieces.iter().all(|piece| inside(piece) == piece.missing));
+    let spare = bytes(fill.iter().flat_map(|it| it.spare.iter().copied()));
+    assert_eq!(pieces.iter().map(inside).sum::<usize>() + spare, bytes(mapped()));
+}
+
+fn check_fill(view: View<'_>, plan: &FillPlan, Conditions { held, ceiling, .. }: Conditions) {
     let mut mapped = Vec::from_iter(plan.maps.iter().map(|&(span, _)| span));
     mapped.sort_unstable();
     assert!(mapped.is_sorted_by(|low, high| low.end <= high.start));
     assert!(
         mapped.iter().all(|&it| it.rounded_out(GRANULE) == it && hole_bytes(view, it) == it.len())
-    );
-    let inside: usize =
-        mapped.iter().filter_map(|it| it.overlap(plan.target.span)).map(Span::len).sum();
-    assert_eq!(
-        (inside, inside + bytes(plan.spare.iter().copied())),
-        (plan.target.missing, bytes(mapped))
     );
 
     let moved = plan

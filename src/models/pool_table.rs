@@ -66,7 +66,9 @@ fn check(table: &PoolTable, pools: &[(PoolId, Pool)]) {
     for (id, pool) in pools {
         assert_eq!(table.allowance(*id), LIMIT - (pool.held[0] + pool.held[1]) as usize);
         assert_eq!(table.require_awake(*id).is_err(), pool.is_asleep);
-        let is_releasable = pool.is_used && !pool.is_kept && !pool.is_asleep;
+        let is_releasable = pool.held[0] > 0 && !pool.is_kept && !pool.is_asleep;
         assert_eq!(table.releasable().any(|it| it.id() == *id), is_releasable);
+        assert_eq!(table.stream_ordered().any(|it| it.id() == *id), pool.is_used);
+        assert_eq!(table.ending().any(|it| it == *id), pool.is_closed);
     }
 }

@@ -4,7 +4,7 @@ use super::choices::Choices;
 use crate::interval_map::IntervalId;
 use crate::stats::SizeClass;
 use crate::tables::Recorder;
-use crate::types::{BlockRecord, DriverEvent, InactiveSplit, PoolPart};
+use crate::types::{BlockRecord, DriverEvent, PoolPart};
 use crate::units::{Address, Span};
 
 const HELD: usize = 1 << 30;
@@ -15,7 +15,7 @@ pub(super) fn run(choices: &mut Choices<'_>) {
     let (mut live, mut peak, mut allocated, mut freed) = (0, 0, 0, 0);
     let count = |recorder: &mut Recorder, block, is_live| {
         recorder.count_live(block, is_live);
-        recorder.count_active(block, InactiveSplit::default(), is_live);
+        recorder.count_active(block, is_live);
     };
     while let Some(operation) = choices.operation(8) {
         match operation {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::movable::ChunkTraits;
-use super::plan::{FreeChunk, MapPlan, Target};
+use super::plan::{FillPlan, FreeChunk, Target};
 use crate::units::Span;
 
 /// The bounds of a plan. Sizes are whole granules, and totals are physical bytes.
@@ -21,7 +21,8 @@ pub(super) struct PlanLimits {
     /// How much the request's pool may gain.
     pub allowance: usize,
     pub may_move: bool,
-    /// Whether the last new chunk is a whole one, even if less would do.
+    /// Whether the last new chunk is a whole one, even if less would do. If not, the chunks end
+    /// where the target does.
     pub may_overshoot: bool,
 }
 
@@ -33,18 +34,18 @@ pub(super) struct Filler<F> {
     find_chunks: Option<F>,
     /// Each with its rank, best first.
     free: BTreeMap<ChunkTraits, VecDeque<(usize, FreeChunk)>>,
-    plan: MapPlan,
+    plan: FillPlan,
 }
 
 impl<F: FnOnce() -> Vec<(FreeChunk, ChunkTraits)>> Filler<F> {
     pub fn new(target: Target, limits: PlanLimits, held: usize, find_chunks: F) -> Self {
         let (released, maps, moves_busy_chunks, spare) = Default::default();
-        let plan = MapPlan { target, released, maps, moves_busy_chunks, spare };
+        let plan = FillPlan { target, released, maps, moves_busy_chunks, spare };
         Self { limits, total: held, find_chunks: Some(find_chunks), free: BTreeMap::new(), plan }
     }
 
     /// Backs the part of each hole that is in the target. `None` if the ceiling is in the way.
-    pub fn fill(mut self, holes: &[Span]) -> Option<MapPlan> {
+    pub fn fill(mut self, holes: &[Span]) -> Option<FillPlan> {
         for &hole in holes {
             self.fill_hole(hole)?;
         }
@@ -61,8 +62,10 @@ impl<F: FnOnce() -> Vec<(FreeChunk, ChunkTraits)>> Filler<F> {
         let at = |offset: usize, len: usize| {
             Span::at(if upwards { needed.start + offset } else { needed.end - offset - len }, len)
         };
+        let is_shared = if upwards { target.end < needed.end } else { needed.start < target.start };
         while filled < needed.len() {
-            let (len, moved) = self.next_chunk(needed.len() - filled, room - filled)?;
+            let wanted = self.wanted(needed.len() - filled, room - filled, is_shared);
+            let (len, moved) = self.next_chunk(wanted, needed.len() - filled, room - filled)?;
             self.plan.maps.push((at(filled, len), moved));
             filled += len;
         }
@@ -72,19 +75,26 @@ impl<F: FnOnce() -> Vec<(FreeChunk, ChunkTraits)>> Filler<F> {
         Some(())
     }
 
+    /// The size for the next new chunk. A last granule that the next block will share is a chunk by
+    /// itself, so that a block pins nothing more of its neighbour's.
+    fn wanted(&self, needed: usize, room: usize, is_last_shared: bool) -> usize {
+        let PlanLimits { granule, chunk_len, may_overshoot, .. } = self.limits;
+        if may_overshoot {
+            return chunk_len.min(room);
+        }
+        let own = if is_last_shared && needed > granule { needed - granule } else { needed };
+        own.div_ceil(own.div_ceil(chunk_len)).next_multiple_of(granule)
+    }
+
     /// The size and the source of one chunk towards `needed` bytes, of at most `room`.
-    fn next_chunk(&mut self, needed: usize, room: usize) -> Option<(usize, Option<FreeChunk>)> {
-        let PlanLimits {
-            granule,
-            chunk_len,
-            tolerance,
-            budget,
-            ceiling,
-            may_move,
-            may_overshoot,
-            ..
-        } = self.limits;
-        let wanted = chunk_len.min(if may_overshoot { room } else { needed });
+    fn next_chunk(
+        &mut self,
+        wanted: usize,
+        needed: usize,
+        room: usize,
+    ) -> Option<(usize, Option<FreeChunk>)> {
+        let PlanLimits { granule, chunk_len, tolerance, budget, ceiling, may_move, .. } =
+            self.limits;
         let suitable = wanted / tolerance..=room.min(chunk_len * tolerance);
         while self.total + wanted > budget || wanted > self.limits.allowance {
             let (is_over_budget, allowance) = (self.total + wanted > budget, self.limits.allowance);
@@ -171,7 +181,7 @@ mod tests {
         Span::at(Address(start), len)
     }
 
-    fn plan(limits: PlanLimits, span: Span, hole: Span, free: &[ChunkTraits]) -> Option<MapPlan> {
+    fn plan(limits: PlanLimits, span: Span, hole: Span, free: &[ChunkTraits]) -> Option<FillPlan> {
         let near = IntervalId(0);
         let chunk = |(id, &traits): (u32, &ChunkTraits)| {
             let span = Span::at(Address(u64::from(id) << 10), traits.len);
@@ -183,7 +193,7 @@ mod tests {
 
     /// The bytes that are created, moved and released for a target at the start of a large hole.
     fn bytes(limits: PlanLimits, len: usize, free: &[ChunkTraits]) -> Option<[usize; 3]> {
-        let MapPlan { maps, released, .. } = plan(limits, span(0, len), span(0, 1000), free)?;
+        let FillPlan { maps, released, .. } = plan(limits, span(0, len), span(0, 1000), free)?;
         let sum =
             |moves| maps.iter().filter(|it| it.1.is_some() == moves).map(|it| it.0.len()).sum();
         Some([sum(false), sum(true), released.iter().map(|it| it.span.len()).sum()])

@@ -8,6 +8,12 @@ use crate::stats::SizeClass;
 use crate::types::{BlockId, Request, SizePool};
 use crate::units::BLOCK_ALIGN;
 
+/// Gives a request its rounded size.
+#[inline(always)]
+pub(crate) fn sized(view: View<'_>, request: Request) -> Request {
+    Request { len: view.policy.rounded(request.bytes), ..request }
+}
+
 /// Whether the request simply takes the start of its best fit.
 #[inline(always)]
 pub(crate) fn is_plain(view: View<'_>, request: Request) -> bool {

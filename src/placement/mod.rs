@@ -10,22 +10,32 @@ mod policy;
 
 mod view;
 
-mod fill;
-mod free_blocks;
-mod mid_size;
-mod movable;
+mod free_runs;
+
+mod aliases;
 mod stream_budget;
 mod target;
+mod tight_room;
+
+mod free_blocks;
+mod movable;
+
+mod fill;
 
 mod growth;
 mod trim;
 
-pub(crate) use self::free_blocks::{in_free_blocks, in_pool, is_plain};
+pub(crate) use self::aliases::{in_alias, spare_aliases};
+pub(crate) use self::free_blocks::{in_free_blocks, in_pool, is_plain, sized};
 pub(crate) use self::growth::{can_ever_fit, plan_growth, plan_in_new_segment};
-pub(crate) use self::mid_size::sized;
-pub(crate) use self::plan::{Conditions, FreeChunk, MapPlan, Plan, SearchMode, Target};
+pub(crate) use self::plan::{
+    AliasFit, AliasPlan, Conditions, FillPlan, FreeChunk, MapPlan, Plan, SearchMode, Target,
+};
 pub(crate) use self::policy::Policy;
-pub(crate) use self::stream_budget::{has_unmovable_cache, must_use_cache, other_streams_blocks};
-pub(crate) use self::trim::{in_unused_chunks, plan_trim, split_by_use};
+pub(crate) use self::stream_budget::{
+    has_unmovable_cache, in_other_caches, is_wasting, must_use_cache,
+};
+pub(crate) use self::tight_room::{oversize_chunks, splits_oversize_chunk, tight_chunk_len};
+pub(crate) use self::trim::{in_unused_chunks, plan_trim, pools_with_garbage, split_by_use};
 pub(crate) use self::usage::Usage;
 pub(crate) use self::view::View;

@@ -1,7 +1,7 @@
 //! What placement is told, and what it answers.
 
 use crate::driver::ChunkFlags;
-use crate::types::{BlockId, ChunkId};
+use crate::types::{AliasId, BlockId, ChunkId};
 use crate::units::Span;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,8 +27,6 @@ pub(crate) struct Conditions {
     pub flags: ChunkFlags,
     /// Whether the request's stream has finished all its work.
     pub is_stream_idle: bool,
-    /// Whether anything waits behind a fence on that stream.
-    pub has_fences: bool,
     /// Whether the driver has given addresses for this request already.
     pub is_second_try: bool,
 }
@@ -53,7 +51,7 @@ pub(crate) struct FreeChunk {
 }
 
 /// Puts memory behind the holes of a target.
-pub(crate) struct MapPlan {
+pub(crate) struct FillPlan {
     pub target: Target,
     /// These go first, to make room.
     pub released: Vec<FreeChunk>,
@@ -65,6 +63,40 @@ pub(crate) struct MapPlan {
     pub spare: Vec<Span>,
 }
 
+/// A place for a request in an alias that exists.
+pub(crate) struct AliasFit {
+    pub id: AliasId,
+    pub span: Span,
+    /// Where its bytes are, in order.
+    pub pieces: Vec<Target>,
+}
+
+/// A new alias, with a place for the request in it.
+pub(crate) struct AliasPlan {
+    /// All its addresses, in a hole that is for aliases.
+    pub place: Target,
+    /// Its chunks, by the addresses of their own.
+    pub chunks: Vec<Span>,
+    pub block: Span,
+}
+
+impl AliasPlan {
+    /// Each chunk's addresses in the alias, and its own.
+    pub fn slots(&self) -> impl Iterator<Item = (Span, Span)> {
+        self.chunks.iter().scan(self.place.span.start, |start, &home| {
+            Some((Span::at(std::mem::replace(start, *start + home.len()), home.len()), home))
+        })
+    }
+}
+
+/// It has a fill, an alias or both.
+pub(crate) struct MapPlan {
+    pub fill: Option<FillPlan>,
+    pub alias: Option<AliasPlan>,
+    /// Where the block's bytes will be, in order. With no alias, that is the fill's target.
+    pub pieces: Vec<Target>,
+}
+
 /// What to do for a request that no free block serves.
 pub(crate) enum Plan {
     /// Reserve `preferred` bytes of addresses, or as few as `least`, and plan again.
@@ -72,6 +104,7 @@ pub(crate) enum Plan {
         preferred: usize,
         least: usize,
         granule: usize,
+        is_alias: bool,
     },
     Map(MapPlan),
     /// On the fallback, allocate a segment of this many bytes.
@@ -83,7 +116,9 @@ pub(crate) enum Plan {
 impl Plan {
     pub fn creates_memory(&self) -> bool {
         match self {
-            Self::Map(plan) => plan.maps.iter().any(|(_, moved)| moved.is_none()),
+            Self::Map(plan) => {
+                plan.fill.iter().flat_map(|it| &it.maps).any(|(_, moved)| moved.is_none())
+            }
             Self::AllocateSegment(_) => true,
             Self::Reserve { .. } | Self::TakeSegment(_) => false,
         }

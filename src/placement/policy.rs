@@ -1,8 +1,7 @@
-//! The trade-offs: how large chunks are, and when to create one rather than move one.
+//! The trade-offs: how large chunks are, and how much idle memory is held to spare driver calls.
 //!
-//! The waste that no move can mend is the free part of the chunks at the edges of live blocks. Most
-//! jobs have some 10 to 25 such edges at their peak, so waste goes with the size of a chunk. The
-//! driver charges by the chunk, so time goes with its inverse.
+//! The waste that no mapping can mend is the free part of the chunks that live blocks use, so it goes
+//! with the size of a chunk. The driver charges by the chunk, so time goes with its inverse.
 
 use super::usage::Peaks;
 use crate::settings::{Settings, Slack, UNSPLIT_WASTE};
@@ -10,24 +9,14 @@ use crate::stats::SizeClass;
 use crate::types::{PoolOptions, SMALL_REQUEST};
 use crate::units::{MAX_BYTES, MIB};
 
-/// A new chunk is at most the peak of live bytes over this, within the next bounds.
-const CHUNKS_IN_PEAK: usize = 96;
+/// A new chunk is at most the peak of live bytes over this, unless that is under the next.
+const CHUNKS_IN_PEAK: usize = 160;
 /// Smaller chunks would save less than the fixed slack, and cost twice the driver calls.
 const LEAST_CHUNK: usize = 8 * MIB;
-/// Larger chunks strand too much among blocks of ordinary size.
-const USUAL_CHUNK: usize = 16 * MIB;
-/// A request for this many chunks has few edges for its size, and gets chunks twice as large.
-const CHUNKS_IN_HUGE_REQUEST: usize = 64;
-/// A chunk is also at most the room over this, so that the edges stay well under 1% of the room.
-const CHUNKS_IN_ROOM: usize = 4096;
-
-/// Waste past a hundredth of the peak and this much shows that a job has unusually many edges.
-const USUAL_WASTE: usize = 48 * MIB;
-/// Chunks are halved for each such step beyond that, at most `MOST_HALVINGS` times.
-const WASTE_FOR_HALVING: usize = 16 * MIB;
-const MOST_HALVINGS: usize = 3;
-/// Smaller chunks help only while the peak rises. It has stopped after this many growths without.
-const GROWTHS_TO_SETTLE: usize = 8;
+/// Larger chunks strand too much where blocks are freed in any order.
+const LARGEST_CHUNK: usize = 40 * MIB;
+/// A chunk is also at most the room over this, so that the edges stay near 1% of the room.
+const CHUNKS_IN_ROOM: usize = 1024;
 
 /// A chunk is at most a named pool's own limit over this.
 const CHUNKS_IN_POOL: usize = 256;
@@ -35,10 +24,7 @@ const CHUNKS_IN_POOL: usize = 256;
 const CHUNKS_IN_EXPORT: usize = 32;
 
 /// Added to any slack but none, so that a small job can settle too.
-const FIXED_SLACK: usize = 48 * MIB;
-/// Moving this many bytes earns one byte of slack. Slack that is spent on the first few moves is
-/// not there for the ones that turn out to repeat.
-const MOVED_FOR_A_BYTE: usize = 4;
+const FIXED_SLACK: usize = 32 * MIB;
 /// The driver refuses the last of what it calls free, and a refusal costs every idle chunk. So this
 /// much of the device is asked for only when there is nothing to move.
 const LEFT_TO_DRIVER: usize = 16 * MIB;
@@ -108,11 +94,19 @@ impl Policy {
         self.settings.slack != Slack::Unlimited
     }
 
-    /// The physical bytes up to which creating a chunk is better than moving one.
+    /// The idle memory that a job with this peak may hold.
+    pub(super) fn slack(&self, peak: usize) -> usize {
+        match self.settings.slack {
+            Slack::Unlimited => MAX_BYTES,
+            Slack::Fraction(0.0) => 0,
+            Slack::Fraction(share) => (peak as f64 * share) as usize + FIXED_SLACK,
+        }
+    }
+
+    /// The physical bytes up to which creating a chunk is better than using a free one.
     pub(super) fn budget(&self, peaks: Peaks, live: usize) -> usize {
-        let (peak, earned) = (peaks.live.max(live), peaks.moved_bytes / MOVED_FOR_A_BYTE);
-        let budget = self.most_slack(peak).map(|most| peaks.held.max(peak + most.min(earned)));
-        budget.into_iter().chain(self.collection_threshold()).min().unwrap_or(usize::MAX)
+        let peak = peaks.live.max(live);
+        peaks.held.max(peak + self.slack(peak))
     }
 
     /// The most that a budget may be under `ceiling`, which is the limit or what the device has.
@@ -120,25 +114,20 @@ impl Policy {
         if self.limit() == Some(ceiling) { ceiling } else { ceiling.saturating_sub(LEFT_TO_DRIVER) }
     }
 
-    /// What a stream with a competitor may have, live and cached, before it moves its own chunks. The
+    /// What a stream with a competitor may have, live and cached, before it gathers its own chunks. The
     /// other half of the slack is for what its competitors waste.
     pub(super) fn stream_budget(&self, peak: usize) -> usize {
-        self.most_slack(peak).map_or(usize::MAX, |slack| peak + slack / 2)
+        peak + self.slack(peak) / 2
     }
 
-    /// The size of a large pool's new chunks for a request of `len` bytes, before rounding up to
-    /// granules. `live` includes the request.
-    pub(super) fn chunk_len(&self, peaks: Peaks, len: usize, live: usize, ceiling: usize) -> usize {
-        if let Some(bytes) = self.settings.chunk_size {
-            return bytes;
-        }
-        let by_peak = (peaks.live.max(live) / CHUNKS_IN_PEAK).max(LEAST_CHUNK);
-        // Whoever sets a limit expects to come close to it.
-        let room = ceiling.min(self.limit().map_or(usize::MAX, |limit| limit / 2));
-        let bounded = power_of_two_within(by_peak.min(USUAL_CHUNK).min(room / CHUNKS_IN_ROOM));
-        let usual = (bounded >> self.halvings(peaks, len, live)).max(1);
-        let is_huge = len >= usual * CHUNKS_IN_HUGE_REQUEST;
-        if is_huge && 2 * usual <= by_peak { 2 * usual } else { usual }
+    /// The most for a large pool's new chunks, before rounding up to granules.
+    pub(super) fn chunk_len(&self, peak: usize, ceiling: usize) -> usize {
+        let by_peak = (peak / CHUNKS_IN_PEAK).clamp(LEAST_CHUNK, LARGEST_CHUNK);
+        self.settings.chunk_size.unwrap_or(by_peak.min(ceiling / CHUNKS_IN_ROOM).max(1))
+    }
+
+    pub(super) fn largest_chunk(&self) -> usize {
+        self.settings.chunk_size.unwrap_or(LARGEST_CHUNK).max(self.granule.unwrap_or(0))
     }
 
     /// The size of a new reservation for `len` bytes. Every named pool has its own, so a program
@@ -148,23 +137,6 @@ impl Policy {
         const PLENTY: usize = 8 << 40;
         let modest = (16 * len).max(64 * LEAST_CHUNK);
         if reserved < PLENTY { self.device_bytes } else { self.device_bytes.min(modest) }
-    }
-
-    fn most_slack(&self, peak: usize) -> Option<usize> {
-        match self.settings.slack {
-            Slack::Unlimited => None,
-            Slack::Fraction(0.0) => Some(0),
-            Slack::Fraction(share) => Some((peak as f64 * share) as usize + FIXED_SLACK),
-        }
-    }
-
-    fn halvings(&self, peaks: Peaks, len: usize, live: usize) -> usize {
-        let peak = peaks.live.max(live - len);
-        let is_rising = live > peaks.live || peaks.plateau.1 < GROWTHS_TO_SETTLE;
-        // Slack that was asked for is no sign of edges.
-        let allowed = (peak / 100 + USUAL_WASTE).max(self.most_slack(peak).unwrap_or(MAX_BYTES));
-        let excess = if is_rising { peaks.grown_to.saturating_sub(peak + allowed) } else { 0 };
-        excess.div_ceil(WASTE_FOR_HALVING).min(MOST_HALVINGS)
     }
 }
 
@@ -213,35 +185,11 @@ mod tests {
     }
 
     #[test]
-    fn chunks_follow_the_peak_and_the_request() {
-        let mib = |len, live| with("").chunk_len(Peaks::default(), len, live, CARD) / MIB;
-        assert_eq!([1535 * MIB, 1536 * MIB, 64 * GIB].map(|it| mib(2 * MIB, it)), [8, 16, 16]);
-        assert_eq!([GIB - 1, GIB].map(|it| mib(it, 3 * GIB)), [16, 32]);
-        assert_eq!(mib(GIB, 3 * GIB - 1), 16);
-    }
-
-    #[test]
-    fn chunks_shrink_with_the_waste_while_the_peak_rises() {
-        let peak = 2000 * MIB;
-        let after = |waste, growths, slack| {
-            let mut usage = Usage::default();
-            usage.note_in_use(peak);
-            (0..growths).for_each(|_| usage.note_growth(peak + waste * MIB, 0));
-            [peak, peak + 1]
-                .map(|live| with(slack).chunk_len(usage.peaks(), 2 * MIB, live, CARD) / MIB)
-        };
-        assert_eq!([68, 69, 85, 101, 999].map(|waste| after(waste, 8, "")[0]), [16, 8, 4, 2, 2]);
-        assert_eq!(after(999, 9, ""), [16, 2]);
-        assert_eq!(["slack:0.5", "slack:unlimited"].map(|it| after(999, 1, it)), [[16; 2]; 2]);
-    }
-
-    #[test]
-    fn chunks_shrink_with_the_room() {
-        let mib = |limit, ceiling| {
-            with(limit).chunk_len(Peaks::default(), 2 * MIB, 8 * GIB, ceiling) / MIB
-        };
-        assert_eq!([64 * GIB, 63 * GIB, 8 * GIB].map(|it| mib("", it)), [16, 8, 2]);
-        assert_eq!(mib("limit:32GiB", 32 * GIB), 4);
+    fn chunks_follow_the_peak_and_the_room() {
+        let mib = |peak, ceiling| with("").chunk_len(peak, ceiling) / MIB;
+        assert_eq!([0, 1280, 3200, 6400, 64_000].map(|it| mib(it * MIB, CARD)), [8, 8, 20, 40, 40]);
+        assert_eq!([40 * GIB, 24 * GIB, 8 * GIB].map(|it| mib(7 * GIB, it)), [40, 24, 8]);
+        assert_eq!(with("chunk_size:6MiB").chunk_len(CARD, GIB), 6 * MIB);
     }
 
     #[test]
@@ -254,16 +202,14 @@ mod tests {
     }
 
     #[test]
-    fn slack_is_earned_by_moves_up_to_the_setting() {
+    fn the_budget_is_the_peak_and_its_slack_or_else_what_has_been_held() {
         let (policy, mut usage) = (with("slack:0.25"), Usage::default());
-        assert_eq!(policy.budget(usage.peaks(), GIB), GIB);
-        usage.note_growth(GIB, 400 * MIB);
-        assert_eq!(policy.budget(usage.peaks(), GIB), GIB + 100 * MIB);
-        usage.note_growth(GIB, 400 * GIB);
-        assert_eq!(policy.budget(usage.peaks(), GIB), GIB + 304 * MIB);
-        assert_eq!(policy.stream_budget(GIB), GIB + 152 * MIB);
-        usage.reset(MIB, 2 * MIB);
-        assert_eq!(policy.budget(usage.peaks(), MIB), 2 * MIB);
+        assert_eq!(policy.budget(usage.peaks(), GIB), GIB + 288 * MIB);
+        assert_eq!(policy.stream_budget(GIB), GIB + 144 * MIB);
+        usage.note_growth(2 * GIB);
+        assert_eq!(policy.budget(usage.peaks(), GIB), 2 * GIB);
+        usage.reset(4 * MIB, 8 * MIB);
+        assert_eq!(policy.budget(usage.peaks(), MIB), 37 * MIB);
     }
 
     #[test]
@@ -275,7 +221,7 @@ mod tests {
     #[test]
     fn no_slack_and_unlimited_slack_mean_what_they_say() {
         assert_eq!(with("slack:0").stream_budget(GIB), GIB);
-        assert_eq!(with("slack:unlimited").budget(Peaks::default(), GIB), usize::MAX);
+        assert!(with("slack:unlimited").budget(Peaks::default(), GIB) > MAX_BYTES);
     }
 
     #[test]

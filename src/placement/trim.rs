@@ -2,7 +2,7 @@
 
 use super::plan::FreeChunk;
 use super::view::View;
-use crate::types::{BlockId, ReservationId, SizePool, StreamId};
+use crate::types::{BlockId, Request, ReservationId, SizePool, StreamId};
 use crate::units::Span;
 
 /// Idle chunks of `pools` that come to `excess` bytes, or all of them.
@@ -28,6 +28,22 @@ pub(crate) fn plan_trim(
         was_over
     };
     free.take_while(is_needed).collect()
+}
+
+/// The pools whose idle memory a growth gives back, above the threshold for that.
+///
+/// Chunks that are given back change the layout, which can strand more than they held. So the pool that
+/// is growing keeps its own, as does one with no more free than the slack, and the general large pool
+/// until nearly all has been freed.
+pub(crate) fn pools_with_garbage(view: View<'_>, request: Request) -> Vec<SizePool> {
+    let free = view.blocks.free();
+    let has_garbage = |&pool: &SizePool| {
+        let bytes = free.idle(pool).bytes() + free.cached(pool, request.stream).bytes();
+        let is_in_use =
+            pool == request.pool || pool == SizePool::GENERAL_LARGE && !view.usage.has_shrunk();
+        view.policy.granule().is_none() || !is_in_use && bytes > view.slack()
+    };
+    view.pools.releasable().filter(has_garbage).collect()
 }
 
 /// Of a reservation's chunks, lowest first: those whose contents matter, and the rest.

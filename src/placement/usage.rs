@@ -1,41 +1,18 @@
 //! How the job has used memory so far, as far as placement goes by that.
 
-use crate::types::{SMALL_REQUEST, StreamId};
-use crate::units::MIB;
+use crate::types::StreamId;
 
-/// The largest mid-size block.
-pub(super) const MID_SIZE: usize = 16 * MIB;
-/// "Few" and "seldom" mean at most one byte in this many.
-const RARITY: u64 = 8;
-/// Collecting takes a few driver calls, which this many allocations hardly notice. Without a pause,
-/// threads would also take each other's caches away for ever.
-const ALLOCATIONS_BETWEEN_TAKEOVERS: usize = 128;
-
-#[inline(always)]
-pub(super) fn is_mid_size(len: usize) -> bool {
-    (SMALL_REQUEST + 1..=MID_SIZE).contains(&len)
-}
+/// Collecting the caches takes a few driver calls, which this many allocations hardly notice. Without
+/// a pause, threads would also take each other's caches away for ever.
+const ALLOCATIONS_BETWEEN_COLLECTIONS: u64 = 128;
+/// A phase has ended once the live bytes have fallen to its peak over this.
+const PHASE_FALL: usize = 8;
 
 /// Since the last trim or sleep.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Peaks {
     pub live: usize,
     pub held: usize,
-    /// `held` once a growth has raised it. What a trim left is cache, and no sign of waste.
-    pub grown_to: usize,
-    pub moved_bytes: usize,
-    /// `live` at the last growth, and for how many growths it had been the same.
-    pub plateau: (usize, usize),
-}
-
-/// Bytes since the last trim.
-#[derive(Default)]
-struct SizeHistory {
-    allocated: u64,
-    mid_size: u64,
-    mid_size_freed: u64,
-    /// As of the last miss.
-    has_survivors: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -53,12 +30,19 @@ pub(crate) struct StreamUsage {
 #[derive(Default)]
 pub(crate) struct Usage {
     live: usize,
+    /// Its live peak leaves out the current phase.
     peaks: Peaks,
-    sizes: SizeHistory,
+    phase_peak: usize,
+    has_phase_missed: bool,
     streams: Vec<StreamUsage>,
     /// The last stream to take a large idle block, or to miss.
     last_taker: StreamId,
-    allocations_since_takeover: usize,
+    allocations: u64,
+    /// Their number at the last takeover, and at the start of the phase.
+    last_takeover: u64,
+    phase_start: u64,
+    /// As of the last growth, and only if room was short then.
+    tight_chunk_len: Option<usize>,
 }
 
 impl Usage {
@@ -72,7 +56,7 @@ impl Usage {
         self.streams[stream.0 as usize]
     }
 
-    /// The stream has no live block, and starts with no past.
+    /// The slot is for a new stream, or for none.
     pub fn reset_stream(&mut self, stream: StreamId) {
         self.streams.resize(self.streams.len().max(stream.0 as usize + 1), StreamUsage::default());
         self.streams[stream.0 as usize] = StreamUsage::default();
@@ -81,18 +65,13 @@ impl Usage {
     /// A block becomes live, or stops being so.
     #[inline(always)]
     pub fn count_live(&mut self, stream: StreamId, len: usize, is_live: bool) {
-        let (own, sizes) = (&mut self.streams[stream.0 as usize], &mut self.sizes);
-        let add = |sum: &mut u64, len| *sum = sum.wrapping_add(len as u64);
-        let mid_size = if is_mid_size(len) { len } else { 0 };
+        let own = &mut self.streams[stream.0 as usize];
         if is_live {
             (self.live, own.live) = (self.live + len, own.live + len);
-            (self.peaks.live, own.peak) = (self.peaks.live.max(self.live), own.peak.max(own.live));
-            add(&mut sizes.allocated, len);
-            add(&mut sizes.mid_size, mid_size);
-            self.allocations_since_takeover += 1;
+            (self.phase_peak, own.peak) = (self.phase_peak.max(self.live), own.peak.max(own.live));
+            self.allocations += 1;
         } else {
             (self.live, own.live) = (self.live - len, own.live - len);
-            add(&mut sizes.mid_size_freed, mid_size);
         }
     }
 
@@ -101,33 +80,43 @@ impl Usage {
         self.peaks.live = self.peaks.live.max(bytes);
     }
 
-    pub fn note_growth(&mut self, held: usize, moved_bytes: usize) {
-        let peaks @ &mut Peaks { live, plateau: (level, growths), .. } = &mut self.peaks;
-        peaks.plateau = (live, if level < live { 0 } else { growths + 1 });
-        peaks.moved_bytes = peaks.moved_bytes.saturating_add(moved_bytes);
-        if held > peaks.held {
-            (peaks.held, peaks.grown_to) = (held, held);
-        }
+    pub fn note_growth(&mut self, held: usize) {
+        self.peaks.held = self.peaks.held.max(held);
+    }
+
+    pub fn note_room(&mut self, tight_chunk_len: Option<usize>) {
+        self.tight_chunk_len = tight_chunk_len;
     }
 
     /// After a sleep, an earlier peak is no licence to grow again.
     pub fn reset_peaks(&mut self, in_use: usize, held: usize) {
-        self.peaks = Peaks { live: in_use, held, ..Peaks::default() };
+        self.peaks = Peaks { live: in_use, held };
+        (self.phase_peak, self.tight_chunk_len) = (self.live, None);
     }
 
     /// After a trim, nothing earlier counts.
     pub fn reset(&mut self, in_use: usize, held: usize) {
         self.reset_peaks(in_use, held);
-        self.sizes = SizeHistory::default();
         self.streams.iter_mut().for_each(|stream| stream.peak = stream.live);
     }
 
-    /// Judges anew whether the job has had a chunk's worth of mid-size blocks, and they are few and
-    /// seldom freed.
     pub fn note_miss(&mut self) {
-        let SizeHistory { allocated, mid_size, mid_size_freed, .. } = self.sizes;
-        self.sizes.has_survivors = (MID_SIZE as u64..=allocated / RARITY).contains(&mid_size)
-            && mid_size_freed <= mid_size / RARITY;
+        self.has_phase_missed = true;
+    }
+
+    /// Whether nearly all that was live has been freed, and it is time to collect the caches. Those
+    /// that have served a whole phase are left as they are.
+    #[inline(always)]
+    pub fn has_phase_ended(&self) -> bool {
+        self.live < self.phase_peak / PHASE_FALL
+            && self.has_phase_missed
+            && self.is_long_after(self.phase_start)
+    }
+
+    pub fn begin_phase(&mut self, stream: StreamId) {
+        (self.peaks, self.has_phase_missed) = (self.peaks(), false);
+        (self.phase_peak, self.phase_start) = (self.live, self.allocations);
+        (self.last_taker, self.last_takeover) = (stream, self.allocations);
     }
 
     /// Whether the stream can take an idle block with no regard for the others.
@@ -138,12 +127,11 @@ impl Usage {
 
     /// The stream that `stream` takes over from, if it is time to collect that one's cache.
     pub fn due_takeover(&self, stream: StreamId) -> Option<StreamId> {
-        let is_due = self.allocations_since_takeover >= ALLOCATIONS_BETWEEN_TAKEOVERS;
-        Some(self.last_taker).filter(|&last| is_due && last != stream)
+        Some(self.last_taker).filter(|&it| it != stream && self.is_long_after(self.last_takeover))
     }
 
     pub fn note_takeover(&mut self) {
-        self.allocations_since_takeover = 0;
+        self.last_takeover = self.allocations;
     }
 
     /// The stream is about to take a large idle block, or has missed.
@@ -157,12 +145,22 @@ impl Usage {
         self.streams[stream.0 as usize].has_competitor = false;
     }
 
+    #[inline(always)]
+    pub fn tight_chunk_len(&self) -> Option<usize> {
+        self.tight_chunk_len
+    }
+
+    /// Whether the live bytes are as far below their peak as at the end of a phase.
+    pub(super) fn has_shrunk(&self) -> bool {
+        self.live < self.peaks().live / PHASE_FALL
+    }
+
     pub(super) fn peaks(&self) -> Peaks {
-        self.peaks
+        Peaks { live: self.peaks.live.max(self.phase_peak), ..self.peaks }
     }
 
     #[inline(always)]
-    pub(super) fn has_mid_size_survivors(&self) -> bool {
-        self.sizes.has_survivors
+    fn is_long_after(&self, mark: u64) -> bool {
+        self.allocations - mark >= ALLOCATIONS_BETWEEN_COLLECTIONS
     }
 }

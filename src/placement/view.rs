@@ -2,12 +2,13 @@
 
 use super::policy::Policy;
 use super::usage::Usage;
-use crate::tables::{BlockMap, ChunkTable, PoolTable};
+use crate::tables::{AliasTable, BlockMap, ChunkTable, PoolTable};
 
 #[derive(Clone, Copy)]
 pub(crate) struct View<'a> {
     pub blocks: &'a BlockMap,
     pub chunks: &'a ChunkTable,
+    pub aliases: &'a AliasTable,
     pub pools: &'a PoolTable,
     pub policy: &'a Policy,
     pub usage: &'a Usage,
@@ -19,7 +20,12 @@ impl View<'_> {
         self.usage.live() + self.pools.kept().free()
     }
 
-    /// The physical bytes up to which creating a chunk is better than moving one, with `in_use` bytes
+    /// The idle memory that may be held to spare driver calls.
+    pub fn slack(self) -> usize {
+        self.policy.slack(self.usage.peaks().live)
+    }
+
+    /// The physical bytes up to which creating a chunk is better than using a free one, with `in_use` bytes
     /// in use.
     pub fn budget(self, in_use: usize, ceiling: usize) -> usize {
         self.policy.budget(self.usage.peaks(), in_use).min(self.policy.short_of(ceiling))

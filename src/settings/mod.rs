@@ -19,21 +19,21 @@ pub(crate) const VARIABLE: &str = "CUVMM_CONF";
 /// PyTorch's least `max_split_size_mb`, and the most that a block which is not split may waste.
 pub(crate) const UNSPLIT_WASTE: usize = 20 * MIB;
 
-/// How much idle memory the allocator may hold to spare itself moving chunks.
+/// How much idle memory the allocator may hold to spare itself mapping chunks again.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Slack {
-    /// Up to this share of the peak of live bytes, from 0 to 1, plus 48 MiB. It is spent only as
-    /// moves add up. At 0 there is no slack: the peak rises only when nothing can be moved.
+    /// Up to this share of the peak of live bytes, from 0 to 1, plus 32 MiB. At 0 there is no
+    /// slack: the peak rises only when no free chunk can serve.
     Fraction(f64),
-    /// Any amount: chunks never move. Idle ones are still released when memory runs out.
+    /// Any amount: no chunk is mapped twice. Idle ones are still released when memory runs out.
     Unlimited,
 }
 
 impl Default for Slack {
-    /// One per cent.
+    /// Half a per cent.
     fn default() -> Self {
-        Self::Fraction(0.01)
+        Self::Fraction(0.005)
     }
 }
 

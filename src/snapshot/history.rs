@@ -28,6 +28,10 @@ impl History {
         self.entries.keep_last(capacity);
     }
 
+    pub fn is_on(&self) -> bool {
+        self.capacity > 0
+    }
+
     /// Notes a step in a block's life. `stream` gives its handle, and is called only if need be.
     #[inline(always)]
     pub fn note_block(&mut self, action: Action, block: BlockRecord, stream: impl FnOnce() -> u64) {
@@ -54,8 +58,8 @@ impl History {
         }
     }
 
-    /// Notes a chunk, as part of the last entry if they touch on a side that `can_join`.
-    pub fn note_chunk(&mut self, action: Action, chunk: Span, can_join: [bool; 2]) {
+    /// Notes memory that comes or goes, as part of the last entry if they touch on a side that `can_join`.
+    pub fn note_range(&mut self, action: Action, chunk: Span, can_join: [bool; 2]) {
         let (start, end) = (chunk.start.0, chunk.end.0);
         let touches = |last: &HistoryEntry| {
             can_join[0] && last.address + last.size as u64 == start

@@ -81,7 +81,7 @@ pub struct ChunkCounts {
     pub created: u64,
     /// Chunks mapped at an address.
     pub mapped: u64,
-    /// Chunks moved. Each is mapped once more, and later unmapped from its old address.
+    /// Times that a chunk was mapped once more: in an alias, or because it moved.
     pub moved: u64,
     /// Chunks unmapped from an address.
     pub unmapped: u64,

@@ -9,6 +9,13 @@ use super::fence::Fence;
 use super::table::StreamTable;
 use crate::driver::{Outcome, with_second_try};
 use crate::types::StreamId;
+use crate::units::MIB;
+
+/// A barrier takes calls for each stream. Up to this many, every miss may record one.
+const FEW_STREAMS: usize = 32;
+/// Each further stream must be paid for, by a part of a miss or by growth that takes as long.
+const STREAMS_FOR_A_MISS: usize = 16;
+const BYTES_FOR_A_STREAM: usize = MIB;
 
 /// Each fence that it gives is behind all the work that its earlier ones were.
 #[derive(Default)]
@@ -17,6 +24,10 @@ pub(super) struct Barrier {
     latest: Option<Recording>,
     /// Behind the last work of the streams that have been closed.
     closed: Fence,
+    /// The streams that have been paid for since the last recording.
+    credit: usize,
+    /// While set, no new one is recorded.
+    pub is_withheld: bool,
 }
 
 struct Recording {
@@ -31,15 +42,22 @@ impl Barrier {
         self.latest = None;
     }
 
-    /// `None` if a capture is in the way.
+    /// Counts a miss for `bytes`, and says whether a barrier on this many streams is now worth its cost.
+    pub fn is_paid_for(&mut self, bytes: usize, streams: usize) -> bool {
+        self.credit = self.credit.saturating_add(STREAMS_FOR_A_MISS + bytes / BYTES_FOR_A_STREAM);
+        self.credit >= streams.saturating_sub(FEW_STREAMS)
+    }
+
+    /// `None` if a capture is in the way, or it is withheld.
     pub fn fence(
         &mut self,
         table: &StreamTable,
         events: &mut EventSource,
     ) -> Outcome<Option<Fence>> {
         // Recording nothing during a capture also keeps us clear of its end, which isn't ours.
-        if self.latest.is_none() && !events.is_capture_open {
+        if self.latest.is_none() && !events.is_capture_open && !self.is_withheld {
             self.latest = with_second_try(|| self.record(table, events))?;
+            self.credit = 0;
         }
         Ok(self.latest.as_ref().map(|latest| latest.fence.clone()))
     }

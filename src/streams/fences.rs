@@ -62,6 +62,10 @@ impl<T> StreamFences<T> {
 
     /// The slot stays taken until it has no users and its fences have passed.
     pub fn close(&mut self, id: StreamId) {
+        // Under barriers, its work may use memory that has no fence yet.
+        if self.is_covered(id) {
+            let _ = self.close_early(id);
+        }
         if self.table.key(id).is_some() {
             if let Some(barrier) = &mut self.barrier {
                 let outstanding = self.waiting.iter().filter_map(|it| it.queue.last_fence());
@@ -105,6 +109,7 @@ impl<T> StreamFences<T> {
     /// can't name the stream, all that was queued at the last [`Self::note_dependency`].
     pub fn defer(&mut self, id: StreamId, item: T) {
         self.waiting[id.0 as usize].queue.push(item);
+        self.table.watch(id);
         // A refusal is reported by whoever has to wait for the item.
         let _ = self.record_fence(id);
     }
@@ -134,6 +139,16 @@ impl<T> StreamFences<T> {
     pub fn fence_everything(&mut self) -> Outcome<Option<Fence>> {
         self.invalidate_barrier();
         self.barrier()
+    }
+
+    /// Counts a miss for this many bytes, and says whether it may record a barrier.
+    pub fn is_barrier_paid_for(&mut self, bytes: usize) -> bool {
+        self.barrier.as_mut().is_none_or(|it| it.is_paid_for(bytes, self.table.open_count()))
+    }
+
+    /// Until this is undone, streams count as busy unless the last barrier still serves.
+    pub fn withhold_barriers(&mut self, is_withheld: bool) {
+        self.barrier.iter_mut().for_each(|barrier| barrier.is_withheld = is_withheld);
     }
 
     pub fn foreign_fences(&self) -> impl ExactSizeIterator<Item = Fence> {
@@ -202,7 +217,7 @@ impl<T> StreamFences<T> {
         Ok(())
     }
 
-    /// What each fence must include. `None` if a capture is in the way.
+    /// What each fence must include. `None` if a capture is in the way, or it is withheld.
     fn barrier(&mut self) -> Outcome<Option<Fence>> {
         match &mut self.barrier {
             Some(barrier) => barrier.fence(&self.table, &mut self.events),

@@ -17,6 +17,7 @@ struct Slot {
     owners: SmallVec<[StreamOwner; 1]>,
     /// The caller's handles to the stream, plus its live blocks.
     users: usize,
+    is_watched: bool,
 }
 
 /// Each open stream has one slot, and a handle is given out only while its stream is open.
@@ -24,6 +25,7 @@ struct Slot {
 pub(crate) struct StreamTable {
     slots: Vec<Slot>,
     open: HashMap<StreamKey, StreamId>,
+    watched: Vec<StreamId>,
     last_found: StreamId,
 }
 
@@ -44,6 +46,30 @@ impl StreamTable {
     /// Every slot, vacant ones too.
     pub fn ids(&self) -> impl ExactSizeIterator<Item = StreamId> + use<> {
         (0..self.slots.len() as u32).map(StreamId)
+    }
+
+    pub fn open_count(&self) -> usize {
+        self.open.len()
+    }
+
+    /// The stream may now have a cache or a fence, or have to be closed.
+    #[inline]
+    pub fn watch(&mut self, id: StreamId) {
+        if !std::mem::replace(&mut self.slots[id.0 as usize].is_watched, true) {
+            self.watched.push(id);
+        }
+    }
+
+    /// The only streams that a miss looks at, so that idle ones cost it nothing. Lowest first.
+    pub fn watched(&self) -> SmallVec<[StreamId; 8]> {
+        let mut ids = SmallVec::from_slice(&self.watched);
+        ids.sort_unstable();
+        ids
+    }
+
+    pub fn unwatch(&mut self, ids: &[StreamId]) {
+        ids.iter().for_each(|id| self.slots[id.0 as usize].is_watched = false);
+        self.watched.retain(|id| self.slots[id.0 as usize].is_watched);
     }
 
     /// `None` if it is closed.

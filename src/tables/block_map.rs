@@ -1,97 +1,15 @@
-//! The state of every reserved address.
+//! Changing the state of reserved addresses, and keeping the indexes in step.
 
 use std::collections::BTreeSet;
-use std::iter::successors;
 
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::free_index::{Fit, FreeIndex, Row};
-use crate::interval_map::IntervalMap;
+use super::free_index::{Fit, FreeIndex};
+use super::layout::{BlockInfo, BlockTag, Layout, State};
 use crate::size_index::Entry;
-use crate::types::{
-    BlockId, BlockRecord, Epoch, PoolPart, Request, ReservationId, SizePool, StreamId,
-};
+use crate::types::{BlockId, PoolPart, Request, ReservationId, SizePool, StreamId};
 use crate::units::Span;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum State {
-    /// A block that its owner has not freed.
-    Live(StreamId),
-    /// The same, when other streams, a graph or an export use it too.
-    LiveWithHolds(StreamId),
-    /// Freed, and out of use until its last hold has gone.
-    Pending,
-    /// Addresses with no memory behind them.
-    Hole,
-    /// Freed on this stream, whose queued work may still use it. Only that stream may reuse it.
-    /// In the memory of graphs that is the work of the open capture.
-    Cached(StreamId, Epoch),
-    /// Free, and no work uses it.
-    Idle,
-    /// The old addresses of moved chunks, mapped until the work that uses them has run.
-    Stale,
-    /// Part of a [`Claim`].
-    Claimed { has_memory: bool },
-}
-
-impl State {
-    /// With no stream, only idle blocks are free.
-    pub fn is_free_for(self, stream: Option<StreamId>) -> bool {
-        self == Self::Idle || matches!(self, Self::Cached(owner, _) if Some(owner) == stream)
-    }
-
-    /// Whether it is a block that is live or pending.
-    #[inline]
-    pub fn is_active(self) -> bool {
-        matches!(self, Self::Live(_) | Self::LiveWithHolds(_) | Self::Pending)
-    }
-
-    /// Whether blocks could lie there as it is.
-    pub fn has_memory(self) -> bool {
-        !matches!(self, Self::Hole | Self::Stale | Self::Claimed { has_memory: false })
-    }
-
-    /// The stream of a live block.
-    pub fn owner(self) -> Option<StreamId> {
-        if let Self::Live(owner) | Self::LiveWithHolds(owner) = self { Some(owner) } else { None }
-    }
-
-    #[inline(always)]
-    fn row(self) -> Option<Row> {
-        match self {
-            Self::Hole => Some(Row::HOLES),
-            Self::Idle => Some(Row::IDLE),
-            Self::Cached(stream, _) => Some(Row::cache(stream)),
-            _ => None,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct BlockTag {
-    pub pool: SizePool,
-    pub state: State,
-    pub reservation: ReservationId,
-}
-
-/// An active block as it is now.
-#[derive(Clone, Copy)]
-pub(crate) struct BlockInfo {
-    pub id: BlockId,
-    pub span: Span,
-    pub tag: BlockTag,
-    pub requested: usize,
-    /// For the addresses just below and above it.
-    pub is_free_beside: [bool; 2],
-}
-
-impl BlockInfo {
-    #[inline(always)]
-    pub fn record(self) -> BlockRecord {
-        BlockRecord { id: self.id, span: self.span, pool: self.tag.pool, requested: self.requested }
-    }
-}
 
 /// Gives a new state to a span of holes and free blocks.
 #[derive(Clone, Copy)]
@@ -106,108 +24,6 @@ pub(crate) struct Edit {
 /// had.
 #[must_use]
 pub(crate) struct Claim(SmallVec<[(BlockId, State); 4]>);
-
-/// Neighbouring blocks.
-pub(crate) struct Run {
-    pub lowest: BlockId,
-    pub highest: BlockId,
-    pub span: Span,
-}
-
-/// The blocks without their indexes. It is two flat arrays, and so quick to copy.
-#[derive(Clone, Default)]
-pub(crate) struct Layout {
-    map: IntervalMap<BlockTag>,
-    /// By id, for the active blocks.
-    requested: Vec<usize>,
-}
-
-impl Layout {
-    #[inline]
-    pub fn span(&self, id: BlockId) -> Span {
-        self.map.span(id)
-    }
-
-    #[inline]
-    pub fn tag(&self, id: BlockId) -> BlockTag {
-        self.map.value(id)
-    }
-
-    #[inline]
-    pub fn state(&self, id: BlockId) -> State {
-        self.tag(id).state
-    }
-
-    #[inline]
-    pub fn pool(&self, id: BlockId) -> SizePool {
-        self.tag(id).pool
-    }
-
-    /// What was asked for an active block.
-    #[inline]
-    pub fn requested(&self, id: BlockId) -> usize {
-        self.requested[id.0 as usize]
-    }
-
-    pub fn below(&self, id: BlockId) -> Option<BlockId> {
-        self.map.below(id)
-    }
-
-    pub fn above(&self, id: BlockId) -> Option<BlockId> {
-        self.map.above(id)
-    }
-
-    pub fn fills_reservation(&self, id: BlockId) -> bool {
-        self.map.is_whole_chain(id)
-    }
-
-    #[inline(always)]
-    pub fn info(&self, id: BlockId) -> BlockInfo {
-        let (span, tag, requested) = (self.span(id), self.tag(id), self.requested(id));
-        BlockInfo { id, span, tag, requested, is_free_beside: self.is_free_beside(id) }
-    }
-
-    /// The blocks of a reservation, from `lowest` up.
-    pub fn from(&self, lowest: BlockId) -> impl Iterator<Item = BlockId> {
-        successors(Some(lowest), |&id| self.above(id))
-    }
-
-    /// The blocks that overlap `span`, lowest first.
-    pub fn covering(&self, mut near: BlockId, span: Span) -> impl Iterator<Item = BlockId> {
-        while let Some(below) = self.below(near)
-            && span.start < self.span(near).start
-        {
-            near = below;
-        }
-        self.from(near)
-            .skip_while(move |&id| self.span(id).end <= span.start)
-            .take_while(move |&id| self.span(id).start < span.end)
-    }
-
-    /// The block with the neighbours whose state `joins`, until `reach` bytes lie on each side.
-    pub fn run_around(&self, id: BlockId, reach: usize, joins: impl Fn(State) -> bool) -> Run {
-        let joined = |id: Option<BlockId>| id.filter(|&id| joins(self.state(id)));
-        let (middle, mut lowest, mut highest) = (self.span(id), id, id);
-        while middle.start - self.span(lowest).start < reach
-            && let Some(below) = joined(self.below(lowest))
-        {
-            lowest = below;
-        }
-        while self.span(highest).end - middle.end < reach
-            && let Some(above) = joined(self.above(highest))
-        {
-            highest = above;
-        }
-        Run { lowest, highest, span: Span { end: self.span(highest).end, ..self.span(lowest) } }
-    }
-
-    #[inline(always)]
-    fn is_free_beside(&self, id: BlockId) -> [bool; 2] {
-        let is_free = |it: Option<(_, &BlockTag)>| it.is_some_and(|(_, it)| !it.state.is_active());
-        let [below, above] = self.map.beside(id);
-        [is_free(below), is_free(above)]
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Reservation {
@@ -243,6 +59,11 @@ impl BlockMap {
         &self.free
     }
 
+    /// Keeps the search for the stream's caches short.
+    pub fn forget_empty_caches(&mut self, stream: StreamId) {
+        self.free.forget_empty_caches(stream);
+    }
+
     pub fn reservation(&self, id: ReservationId) -> Reservation {
         self.reservations[id.0 as usize]
     }
@@ -257,9 +78,15 @@ impl BlockMap {
     }
 
     /// Adds a reservation or a fallback segment, and gives its one block.
-    pub fn add_reservation(&mut self, span: Span, pool: SizePool, state: State) -> BlockId {
+    pub fn add_reservation(
+        &mut self,
+        span: Span,
+        pool: SizePool,
+        state: State,
+        is_alias: bool,
+    ) -> BlockId {
         let reservation = ReservationId(self.reservations.vacant_key() as u32);
-        let tag = BlockTag { pool, state, reservation };
+        let tag = BlockTag { pool, state, reservation, is_alias };
         let lowest = self.layout.map.insert(span, tag);
         self.reservations.insert(Reservation { span, lowest });
         self.by_part.insert((pool.part(), reservation));
@@ -282,7 +109,7 @@ impl BlockMap {
         for block in self.from(lowest).collect::<Vec<_>>() {
             self.unindex(block);
             self.layout.map.value_mut(block).pool = pool;
-            if let Some(row) = self.state(block).row() {
+            if let Some(row) = self.tag(block).row() {
                 self.free.get_mut(pool, row).insert(Entry::new(block, self.layout.span(block)));
             }
         }
@@ -313,6 +140,27 @@ impl BlockMap {
         let id = self.commit(claim, State::Live(request.stream));
         self.set_requested(id, request.bytes);
         id
+    }
+
+    /// Makes a live block of `span`, which is inside an alias that has none. `alias` stays with the
+    /// lowest part.
+    pub fn allocate_in_alias(&mut self, alias: BlockId, span: Span, request: Request) -> BlockId {
+        let (whole, map) = (self.span(alias), &mut self.layout.map);
+        let id = if whole.start < span.start { map.split(alias, span.start) } else { alias };
+        if span.end < whole.end {
+            map.split(id, span.end);
+        }
+        map.value_mut(id).state = State::Live(request.stream);
+        self.set_requested(id, request.bytes);
+        id
+    }
+
+    /// Undoes that. The alias has the addresses `whole`.
+    pub fn free_in_alias(&mut self, alias: BlockId, whole: Span) {
+        while let Some(above) = self.above(alias).filter(|_| self.span(alias).end < whole.end) {
+            self.layout.map.merge(alias, above);
+        }
+        self.layout.map.value_mut(alias).state = State::Aliased;
     }
 
     /// Changes a block's state, merges it with neighbours in the same state, and gives its id.
@@ -365,8 +213,8 @@ impl BlockMap {
     /// the lowest part.
     fn cut_out(&mut self, mut id: BlockId, span: Span, state: State) -> BlockId {
         let (whole, tag, map) = (self.span(id), self.tag(id), &mut self.layout.map);
-        debug_assert!(tag.state.row().is_some(), "{span:?} is in use");
-        if let Some(row) = tag.state.row() {
+        debug_assert!(tag.row().is_some(), "{span:?} is in use");
+        if let Some(row) = tag.row() {
             let index = self.free.get_mut(tag.pool, row);
             index.remove(Entry::new(id, whole));
             if whole.start < span.start {
@@ -387,7 +235,7 @@ impl BlockMap {
     fn put(&mut self, mut id: BlockId, tag: BlockTag) -> BlockId {
         let map = &mut self.layout.map;
         map.value_mut(id).state = tag.state;
-        let Some(row) = tag.state.row() else { return id };
+        let Some(row) = tag.row() else { return id };
         let (index, [below, above]) = (self.free.get_mut(tag.pool, row), map.beside(id));
         let joins = |&(_, other): &(BlockId, &BlockTag)| other.state == tag.state;
         let [below, above] =
@@ -406,8 +254,8 @@ impl BlockMap {
     }
 
     fn unindex(&mut self, id: BlockId) {
-        let BlockTag { pool, state, .. } = self.tag(id);
-        if let Some(row) = state.row() {
+        let tag @ BlockTag { pool, .. } = self.tag(id);
+        if let Some(row) = tag.row() {
             self.free.get_mut(pool, row).remove(Entry::new(id, self.layout.span(id)));
         }
     }
@@ -443,8 +291,9 @@ impl BlockMap {
                 let (span, tag @ BlockTag { state, .. }) = (self.span(id), self.tag(id));
                 let is_linked = span.start == end && self.below(id) == below;
                 ensure!(is_linked && span.len() > 0, "{span:?} is linked wrongly");
-                ensure!(tag == BlockTag { pool, state, reservation }, "{span:?} is tagged wrongly");
-                if let Some(row) = state.row() {
+                let shared = BlockTag { state, reservation, ..self.tag(lowest) };
+                ensure!(tag == shared, "{span:?} is tagged wrongly");
+                if let Some(row) = tag.row() {
                     ensure!(
                         below.is_none_or(|it| self.state(it) != state),
                         "{span:?} is not merged"

@@ -25,6 +25,8 @@ pub(crate) struct Capture {
     pub members: Vec<StreamId>,
     /// The blocks that it has allocated and not freed, which no real work has used yet.
     pub fresh: HashSet<BlockId>,
+    /// The stream whose cache was made idle for it, and gets that back at its end.
+    pub lender: Option<StreamId>,
 }
 
 /// Each open capture has a graph and a pool of its own. A graph holds a block at most once.
@@ -71,13 +73,19 @@ impl CaptureTable {
         }
     }
 
-    pub fn begin(&mut self, origin: StreamId, pool: PoolId) -> Result<GraphId> {
+    pub fn begin(
+        &mut self,
+        origin: StreamId,
+        pool: PoolId,
+        lender: Option<StreamId>,
+    ) -> Result<GraphId> {
         self.require_vacancy(origin, pool)?;
         self.last_graph += 1;
         let (graph, thread) = (GraphId(self.last_graph), ThreadKey::current());
         self.graphs.insert(graph, GraphHolds { pool, blocks: HashSet::new() });
         let (members, fresh) = (vec![origin], HashSet::new());
         self.open.push(Capture {
+            lender,
             graph,
             id: None,
             nested: Vec::new(),

@@ -38,6 +38,10 @@ impl Chunk {
         self.physical != Physical::Evicted
     }
 
+    pub fn has_flags(&self, flags: ChunkFlags) -> bool {
+        matches!(self.physical, Physical::Chunk(_, own) if own == flags)
+    }
+
     /// Its free bytes, if it has an active block too.
     pub fn inactive_split_bytes(&self) -> usize {
         if self.active > 0 { self.span.len() - self.active } else { 0 }
@@ -152,6 +156,12 @@ impl ChunkTable {
     /// No chunk has been smaller.
     pub fn smallest(&self) -> usize {
         self.smallest.unwrap_or(usize::MAX)
+    }
+
+    /// The chunk that has this address, in constant time. There must be one.
+    pub fn at(&self, reservation: ReservationId, address: Address) -> ChunkId {
+        let granules = &self.granules[reservation.0 as usize];
+        granules.chunks[granules.index(address)]
     }
 
     /// The chunks that lie wholly inside `span`, lowest first.

@@ -1,19 +1,22 @@
 //! Finding holes and free blocks by size. It is a part of the block map.
 
-use crate::size_index::{Entry, SizeIndex};
-use crate::types::{SizePool, StreamId};
+use std::collections::BTreeSet;
 
-/// One of a pool's indexes: its holes, its idle blocks, or one stream's cache.
-#[derive(Clone, Copy, PartialEq, Eq)]
+use crate::size_index::{Entry, SizeIndex};
+use crate::types::{PoolPart, SizePool, StreamId};
+
+/// One of a pool's indexes: its holes of either kind, its idle blocks, or one stream's cache.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Row(usize);
 
 impl Row {
     pub const HOLES: Self = Self(0);
     pub const IDLE: Self = Self(1);
+    pub const ALIAS_HOLES: Self = Self(2);
 
     #[inline]
     pub fn cache(stream: StreamId) -> Self {
-        Self(2 + stream.0 as usize)
+        Self(3 + stream.0 as usize)
     }
 }
 
@@ -31,13 +34,22 @@ impl Fit {
     }
 }
 
-/// By pool, and then by row. An index is made when it gets its first entry.
 #[derive(Default)]
-pub(crate) struct FreeIndex(Vec<Vec<SizeIndex>>);
+pub(crate) struct FreeIndex {
+    /// By pool, and then by row. An index is made when it gets its first entry.
+    indexes: Vec<Vec<SizeIndex>>,
+    /// The caches in named pools that may have an entry, but for those in the memory of graphs.
+    named_caches: BTreeSet<(Row, SizePool)>,
+}
 
 impl FreeIndex {
     pub fn holes(&self, pool: SizePool) -> &SizeIndex {
         self.get(pool, Row::HOLES)
+    }
+
+    /// Those in the reservations for aliases.
+    pub fn alias_holes(&self, pool: SizePool) -> &SizeIndex {
+        self.get(pool, Row::ALIAS_HOLES)
     }
 
     #[inline]
@@ -48,6 +60,13 @@ impl FreeIndex {
     #[inline]
     pub fn cached(&self, pool: SizePool, stream: StreamId) -> &SizeIndex {
         self.get(pool, Row::cache(stream))
+    }
+
+    /// The pools in which the stream has cached blocks, but for the memory of graphs.
+    pub fn pools_with_cache(&self, stream: StreamId) -> impl Iterator<Item = SizePool> {
+        let all =
+            PoolPart::GENERAL.size_pools().into_iter().chain(self.named_of(Row::cache(stream)));
+        all.filter(move |&pool| !self.cached(pool, stream).is_empty())
     }
 
     /// The best fit among the free blocks that `stream` may use.
@@ -74,27 +93,51 @@ impl FreeIndex {
     #[inline(always)]
     pub(super) fn get(&self, pool: SizePool, Row(row): Row) -> &SizeIndex {
         static EMPTY: SizeIndex = SizeIndex::new();
-        self.0.get(pool.index()).and_then(|rows| rows.get(row)).unwrap_or(&EMPTY)
+        self.indexes.get(pool.index()).and_then(|rows| rows.get(row)).unwrap_or(&EMPTY)
     }
 
     #[inline(always)]
     pub(super) fn get_mut(&mut self, pool: SizePool, Row(row): Row) -> &mut SizeIndex {
-        if self.0.get(pool.index()).is_some_and(|rows| row < rows.len()) {
-            &mut self.0[pool.index()][row]
+        if pool.is_named() {
+            self.note_named(pool, Row(row));
+        }
+        if self.indexes.get(pool.index()).is_some_and(|rows| row < rows.len()) {
+            &mut self.indexes[pool.index()][row]
         } else {
             self.add(pool, row)
         }
     }
 
+    pub(super) fn forget_empty_caches(&mut self, stream: StreamId) {
+        let row = Row::cache(stream);
+        // Only as far as the first that has an entry, which is where a search for any cache stops.
+        let is_empty = |&pool: &SizePool| self.get(pool, row).is_empty();
+        for pool in Vec::from_iter(self.named_of(row).take_while(is_empty)) {
+            self.named_caches.remove(&(row, pool));
+        }
+    }
+
+    fn named_of(&self, row: Row) -> impl Iterator<Item = SizePool> + use<'_> {
+        let from = self.named_caches.range((row, SizePool::GENERAL_SMALL)..);
+        from.take_while(move |it| it.0 == row).map(|&(_, pool)| pool)
+    }
+
+    #[inline(never)]
+    fn note_named(&mut self, pool: SizePool, row: Row) {
+        if row > Row::ALIAS_HOLES && !pool.part().is_captured() && self.get(pool, row).is_empty() {
+            self.named_caches.insert((row, pool));
+        }
+    }
+
     #[cfg(feature = "sim")]
     pub(super) fn all(&self) -> impl Iterator<Item = &SizeIndex> {
-        self.0.iter().flatten()
+        self.indexes.iter().flatten()
     }
 
     #[cold]
     fn add(&mut self, pool: SizePool, row: usize) -> &mut SizeIndex {
-        self.0.resize_with(self.0.len().max(pool.index() + 1), Vec::new);
-        let rows = &mut self.0[pool.index()];
+        self.indexes.resize_with(self.indexes.len().max(pool.index() + 1), Vec::new);
+        let rows = &mut self.indexes[pool.index()];
         rows.resize_with(rows.len().max(row + 1), SizeIndex::new);
         &mut rows[row]
     }

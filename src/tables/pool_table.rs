@@ -1,5 +1,7 @@
 //! The named pools: their options, their lives, and their bytes.
 
+use std::collections::BTreeSet;
+
 use slab::Slab;
 
 use crate::driver::ChunkFlags;
@@ -23,6 +25,10 @@ impl PoolBytes {
     pub fn times(self, sign: isize) -> Self {
         let Self { held, active, inactive_split } = self;
         Self { held: sign * held, active: sign * active, inactive_split: sign * inactive_split }
+    }
+
+    fn has_free_chunks(self) -> bool {
+        self.held > self.active + self.inactive_split
     }
 
     fn add(&mut self, other: Self) {
@@ -76,6 +82,10 @@ pub(crate) struct PoolTable {
     /// Those that have had a block outside a capture. Most pools of graphs never do, so thousands
     /// of them cost nothing.
     used: Vec<PoolId>,
+    /// Those that have a wholly free chunk which a trim could release.
+    with_free_chunks: BTreeSet<PoolId>,
+    /// Those that are closed and have no graph.
+    ending: BTreeSet<PoolId>,
     sleepers: usize,
     kept: PoolBytes,
     general_flags: ChunkFlags,
@@ -111,11 +121,14 @@ impl PoolTable {
         if std::mem::take(&mut pool.options.is_kept) {
             self.kept.add(self[id].bytes[0].times(-1));
         }
+        self.list(id);
     }
 
     /// It is closed, and has no graph and no memory.
     pub fn remove(&mut self, id: PoolId) {
         self.set_asleep(id, false);
+        self.with_free_chunks.remove(&id);
+        self.ending.remove(&id);
         if self.pools.remove(id.0 as usize - 1).is_used {
             self.used.retain(|&it| it != id);
         }
@@ -135,11 +148,13 @@ impl PoolTable {
 
     pub fn add_graph(&mut self, id: PoolId) {
         self.get_mut(id).graphs += 1;
+        self.list(id);
     }
 
     /// Says whether that was the last.
     pub fn remove_graph(&mut self, id: PoolId) -> bool {
         self.get_mut(id).graphs -= 1;
+        self.list(id);
         self[id].graphs == 0
     }
 
@@ -155,6 +170,7 @@ impl PoolTable {
     pub fn set_asleep(&mut self, id: PoolId, is_asleep: bool) {
         let was_asleep = std::mem::replace(&mut self.get_mut(id).is_asleep, is_asleep);
         self.sleepers = self.sleepers + usize::from(is_asleep) - usize::from(was_asleep);
+        self.list(id);
     }
 
     pub fn change_live(&mut self, id: PoolId, by: isize) {
@@ -164,7 +180,12 @@ impl PoolTable {
     /// The general pool's bytes are not counted here.
     pub fn change_bytes(&mut self, part: PoolPart, by: PoolBytes) {
         if part != PoolPart::GENERAL {
-            self.get_mut(part.id()).bytes[usize::from(part.is_captured())].add(by);
+            let bytes = &mut self.get_mut(part.id()).bytes[usize::from(part.is_captured())];
+            let had_free_chunks = bytes.has_free_chunks();
+            bytes.add(by);
+            if bytes.has_free_chunks() != had_free_chunks {
+                self.list(part.id());
+            }
         }
         if self.is_kept(part) {
             self.kept.add(by);
@@ -213,8 +234,9 @@ impl PoolTable {
         self.get(id).and_then(room).unwrap_or(usize::MAX)
     }
 
-    pub fn used(&self) -> &[PoolId] {
-        &self.used
+    /// Those that are closed and have no graph.
+    pub fn ending(&self) -> impl Iterator<Item = PoolId> {
+        self.ending.iter().copied()
     }
 
     /// The pools whose frees are cached on streams.
@@ -223,9 +245,36 @@ impl PoolTable {
         ids.flat_map(|id| id.ordinary().size_pools())
     }
 
-    /// The pools whose free chunks any request may take, and a trim release.
+    /// Whether any request may take its free chunks, and a trim release them.
+    pub fn can_release(&self, part: PoolPart) -> bool {
+        !self.is_kept(part) && !self.is_asleep(part.id())
+    }
+
+    /// The general pools, and the others of that kind that have a free chunk.
     pub fn releasable(&self) -> impl Iterator<Item = SizePool> {
-        self.stream_ordered().filter(|it| !self.is_kept(it.part()) && !self.is_asleep(it.id()))
+        let ids = [PoolId::GENERAL].into_iter().chain(self.with_free_chunks.iter().copied());
+        ids.flat_map(|id| id.ordinary().size_pools())
+    }
+
+    fn list(&mut self, id: PoolId) {
+        let [has_free_chunks, is_ending] = self.listings(id);
+        for (set, belongs) in
+            [(&mut self.with_free_chunks, has_free_chunks), (&mut self.ending, is_ending)]
+        {
+            if belongs {
+                set.insert(id)
+            } else {
+                set.remove(&id)
+            };
+        }
+    }
+
+    fn listings(&self, id: PoolId) -> [bool; 2] {
+        let pool = &self[id];
+        [
+            pool.bytes[0].has_free_chunks() && self.can_release(id.ordinary()),
+            !pool.is_open && pool.graphs == 0,
+        ]
     }
 
     fn get_mut(&mut self, id: PoolId) -> &mut NamedPool {
@@ -250,6 +299,10 @@ impl PoolTable {
         ensure!(kept == self.kept, "the kept bytes are off");
         let sleepers = self.ids().filter(|&id| self[id].is_asleep).count();
         ensure!(sleepers == self.sleepers, "the count of sleeping pools is off");
+        for (index, set) in [&self.with_free_chunks, &self.ending].into_iter().enumerate() {
+            let belong = self.ids().filter(|&id| self.listings(id)[index]);
+            ensure!(belong.eq(set.iter().copied()), "a pool is listed wrongly");
+        }
         let mut used = self.used.clone();
         used.sort_unstable();
         ensure!(self.ids().filter(|&id| self[id].is_used).eq(used), "the used pools are off");

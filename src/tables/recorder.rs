@@ -71,14 +71,18 @@ impl Recorder {
 
     /// A block becomes active, or stops being so.
     #[inline(always)]
-    pub fn count_active(&mut self, block: BlockRecord, split: InactiveSplit, is_active: bool) {
+    pub fn count_active(&mut self, block: BlockRecord, is_active: bool) {
         let (class, counters) = (block.pool.class(), &mut self.counters);
-        let sign = if is_active { 1 } else { -1 };
         change(&mut counters.active, class, 1, is_active);
         change(&mut counters.active_bytes, class, block.span.len(), is_active);
         change(&mut counters.requested_bytes, class, block.requested, is_active);
-        counters.inactive_split.add_signed(class, sign * split.ranges);
-        counters.inactive_split_bytes.add_signed(class, sign * split.bytes);
+    }
+
+    /// The same for what its bytes split off their chunks.
+    #[inline(always)]
+    pub fn count_split(&mut self, class: SizeClass, split: InactiveSplit, sign: isize) {
+        self.counters.inactive_split.add_signed(class, sign * split.ranges);
+        self.counters.inactive_split_bytes.add_signed(class, sign * split.bytes);
     }
 
     pub fn count_pending(&mut self, bytes: isize) {
@@ -111,12 +115,17 @@ impl Recorder {
         let (action, sign) = if is_new { (Action::Map, 1) } else { (Action::Unmap, -1) };
         let neighbours = around.is_mapped.into_iter().map(isize::from).sum::<isize>();
         self.stats.segment.change(pool.class(), sign * (1 - neighbours));
-        self.history.note_chunk(action, span, around.is_reserved);
+        self.history.note_range(action, span, around.is_reserved);
     }
 
     pub fn count_move(&mut self, from: SizeClass, to: SizeClass, bytes: usize) {
         self.stats.reserved_bytes.transfer(from, to, bytes);
         self.stats.chunks.moved += 1;
+    }
+
+    /// Chunks have been mapped in an alias.
+    pub fn count_aliased(&mut self, chunks: usize) {
+        self.stats.chunks.moved += chunks as u64;
     }
 
     pub fn count_driver(&mut self, events: impl IntoIterator<Item = DriverEvent>, time: Duration) {

@@ -53,3 +53,19 @@ pub fn replay_bytes(contents: &[u8], flags: &str) -> Outcome {
     std::fs::write(file.path(), contents).unwrap();
     replay(file.path(), flags)
 }
+
+pub fn waste(report: &Value) -> u64 {
+    report["peak_physical_bytes"].as_u64().unwrap()
+        - report["peak_requested_bytes"].as_u64().unwrap()
+}
+
+/// For the first pass, at what each call costs on an H100.
+pub fn driver_milliseconds(report: &Value) -> u64 {
+    let costs = [("created", 12), ("mapped", 30), ("unmapped", 19), ("released", 20)];
+    costs.map(|(call, cost)| cost * report["chunks"][call].as_u64().unwrap()).iter().sum::<u64>()
+        / 1000
+}
+
+pub fn has_settled(report: &Value) -> bool {
+    report["chunks_in_last_pass"].as_object().unwrap().values().all(|count| count == 0)
+}

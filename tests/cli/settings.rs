@@ -26,7 +26,7 @@ fn the_flags_apply_on_top_of_the_environment() {
 #[test]
 fn a_comment_in_one_flag_does_not_hide_the_next() {
     let report = replay_under("", "--json --config #slack:0 --config limit:1G").json();
-    assert!(report["settings"].as_str().unwrap().contains("limit:1GiB,slack:0.01,"), "{report}");
+    assert!(report["settings"].as_str().unwrap().contains("limit:1GiB,slack:0.005,"), "{report}");
 }
 
 #[test]

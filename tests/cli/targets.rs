@@ -24,22 +24,43 @@ fn report(job: &str, flags: &str) -> Value {
 
 #[test]
 fn every_job_wastes_little_for_few_driver_calls() {
-    let mut modelled_microseconds = 0;
+    let mut milliseconds = 0;
     for (job, figures @ [_, requested, _]) in JOBS {
         let report = report(job, "");
-        let number = |key: &str| report[key].as_u64().unwrap();
         let keys = ["allocations", "peak_requested_bytes", "recorded_peak_reserved_bytes"];
-        assert_eq!(keys.map(number), figures, "{job}");
-        let waste = number("peak_physical_bytes") - requested;
-        assert!(waste <= requested / 100 + 96 * MIB, "{job} wastes {waste}");
-        if job == "gpt2_train" {
-            assert!(number("settled_after") <= number("operations") * 3 / 4, "{report}");
-        }
-        for (call, cost) in [("created", 12), ("mapped", 30), ("unmapped", 19), ("released", 20)] {
-            modelled_microseconds += cost * report["chunks"][call].as_u64().unwrap();
+        assert_eq!(keys.map(|key| report[key].as_u64().unwrap()), figures, "{job}");
+        assert!(waste(&report) <= requested * 3 / 400 + 64 * MIB, "{job}: {report}");
+        milliseconds += driver_milliseconds(&report);
+    }
+    assert!(milliseconds <= 380, "{milliseconds}");
+}
+
+/// A pass with no call for memory leaves the next one the same memory, and so the same waste.
+#[test]
+fn every_job_has_settled_by_its_fifth_pass_within_the_bound() {
+    for (job, [_, requested, _]) in JOBS {
+        for flags in [
+            "--passes 5".into(),
+            "--passes 6".into(),
+            format!("--passes 5 --limit {}", requested * 21 / 20),
+        ] {
+            let report = report(job, &flags);
+            assert!(has_settled(&report), "{job} {flags}: {report}");
+            assert!(waste(&report) <= requested / 100 + 96 * MIB, "{job} {flags}: {report}");
         }
     }
-    assert!(modelled_microseconds <= 400_000, "{modelled_microseconds}");
+}
+
+#[test]
+fn collecting_garbage_raises_no_jobs_peak() {
+    for (job, [_, requested, _]) in JOBS {
+        let without = waste(&report(job, ""));
+        for share in [0.5, 0.95] {
+            let threshold = share * requested as f64 / (80u64 << 30) as f64;
+            let report = report(job, &format!("--config garbage_collection_threshold:{threshold}"));
+            assert!(waste(&report) <= without, "{job} at {share}: {report}");
+        }
+    }
 }
 
 #[test]

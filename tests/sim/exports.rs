@@ -14,7 +14,7 @@ fn exportable(allocator: &Allocator) -> Pool {
     allocator.pool("shared").exportable(true).build().unwrap()
 }
 
-fn import(rig: &Rig, export: &Export, lane: &Lane) -> Import {
+pub fn import(rig: &Rig, export: &Export, lane: &Lane) -> Import {
     rig.import(export.description(), &export.descriptors(), &lane.stream).unwrap()
 }
 
@@ -182,7 +182,7 @@ fn an_import_stays_mapped_for_the_work_of_every_known_stream() {
 
 #[test]
 fn an_importer_refuses_what_is_not_the_whole_export_and_keeps_nothing_of_it() {
-    let rig = Rig::new(SimConfig::default().devices(2), Allocator::builder());
+    let rig = Rig::new(SimConfig::default().devices(2), Allocator::builder().chunk_size(8 * MIB));
     let (lane, pool) = (rig.lane(), exportable(&rig));
     let export = rig.export(&written(&rig, &pool, &lane)).unwrap();
     let (text, right, null) =

@@ -406,3 +406,20 @@ fn a_segment_that_is_too_far_from_aligned_leaves_nothing_in_a_graphs_pool() {
     assert!(rig.sim.functions_called().contains(&"cuMemFree"));
     rig.assert_sound();
 }
+
+#[test]
+fn a_hundred_graphs_in_turn_take_no_more_memory_than_one() {
+    for bytes in [256 * KIB, 4 * MIB] {
+        let rig = Rig::on(Backend::Vmm);
+        let lane = rig.lane();
+        let _input = rig.take(bytes, &lane);
+        let peaks = [0; 100].map(|_| {
+            let (graph, output) = rig.graph_of(&lane, || rig.take(bytes, &lane));
+            launch(&graph);
+            lane.queue.finish();
+            rig.free(output).unwrap();
+            rig.peak()
+        });
+        assert_eq!(peaks[99], peaks[0]);
+    }
+}

@@ -1,5 +1,6 @@
 //! The allocator on the simulated driver.
 
+mod aliases;
 mod blocks;
 mod exports;
 mod faults;
@@ -8,12 +9,12 @@ mod hosted;
 mod model;
 mod moves;
 mod observers;
-mod patterns;
 mod peers;
 mod platforms;
 mod pools;
 mod pressure;
 mod rig;
+mod scale;
 mod settings;
 mod sharing;
 mod sleep;

@@ -23,13 +23,14 @@ fn awkward_step(rig: &Rig, lane: &Lane) {
 }
 
 #[test]
-fn free_chunks_move_under_queued_work_and_are_unmapped_after_it() {
-    let rig = Rig::on(Backend::Vmm);
+fn free_chunks_move_to_another_pool_under_queued_work_and_are_unmapped_after_it() {
+    let rig = Rig::with(Allocator::builder().slack(Slack::Fraction(0.0)));
     let lane = rig.lane();
     let walls = fragment(&rig, &lane);
     let before = rig.sim.ledger();
 
-    let large = rig.take(GIB, &lane);
+    let pool = rig.pool("a").build().unwrap();
+    let large = rig.take_in(&pool, GIB, &lane);
     let moved = rig.sim.ledger();
     assert_eq!(moved.physical, before.physical);
     assert_eq!((moved.chunks.created, moved.waits), (before.chunks.created, 0));
@@ -115,7 +116,7 @@ fn a_repeating_job_stops_calling_the_driver() {
 
 #[test]
 fn more_slack_means_more_memory_and_fewer_moves() {
-    let [none, some, unlimited] = [Slack::Fraction(0.0), Slack::Fraction(0.5), Slack::Unlimited]
+    let [none, some, unlimited] = [Slack::Fraction(0.0), Slack::Fraction(0.1), Slack::Unlimited]
         .map(|slack| {
             let rig = Rig::with(Allocator::builder().slack(slack));
             let lane = rig.lane();
@@ -126,7 +127,7 @@ fn more_slack_means_more_memory_and_fewer_moves() {
                 lane.queue.finish();
                 blocks.push(rig.take(random.usize(64 * MIB..GIB), &lane));
             }
-            (rig.peak(), rig.stats().chunks.unmapped)
+            (rig.peak(), rig.stats().chunks.moved)
         });
     assert!(none.0 < some.0 && none.0 < unlimited.0, "{none:?} {some:?} {unlimited:?}");
     assert!(none.1 > some.1 && some.1 > 0 && unlimited.1 == 0, "{none:?} {some:?} {unlimited:?}");
@@ -178,29 +179,4 @@ fn a_chunk_in_many_cached_and_idle_pieces_can_move() {
     odd.into_iter().for_each(|block| rig.give(block, &a));
     rig.cycle(128 * MIB, &a);
     assert_eq!(rig.peak(), 136 * MIB);
-}
-
-#[test]
-fn a_move_widens_a_hole_before_it_opens_one_in_the_largest_stretch() {
-    let rig = Rig::with(Allocator::builder().slack(Slack::Fraction(0.0)).chunk_size(8 * MIB));
-    let lane = rig.lane();
-    let mut row = [0; 24].map(|_| Some(rig.take(8 * MIB, &lane)));
-    let start = row[0].as_ref().unwrap().address();
-    let mut free =
-        |places: &[usize]| places.iter().for_each(|&at| rig.give(row[at].take().unwrap(), &lane));
-    free(&[1, 4, 7]);
-    rig.trim().unwrap();
-    // The first request goes beside the first hole. The last three are among live blocks.
-    free(&[2, 3, 8, 9, 12, 15, 16]);
-    let mut moved = Vec::new();
-    let _taken = [0; 2].map(|_| {
-        let block = rig.take(24 * MIB, &lane);
-        let free = rig.snapshot().segments.into_iter().flat_map(|segment| segment.blocks);
-        let free = free.filter(|block| block.state == cuvmm::BlockState::Free);
-        moved.push(Vec::from_iter(
-            free.map(|it| ((it.address - start) as usize / (8 * MIB), it.size / (8 * MIB))),
-        ));
-        block
-    });
-    assert_eq!(moved, [vec![(9, 1), (12, 1), (15, 2)], vec![(12, 1)]]);
 }

@@ -44,7 +44,7 @@ fn a_range_comes_with_its_chunks_and_in_granules() {
     ];
     for (device, backend, chunks, granules) in cases {
         let (rig, (observer, log)) =
-            (Rig::new(device, Allocator::builder().backend(backend)), logger());
+            (Rig::new(device, Allocator::builder().backend(backend).chunk_size(8 * MIB)), logger());
         let _registration = rig.observe(observer);
         let address = rig.cycle(18 * MIB, &rig.lane());
         rig.trim().unwrap();
@@ -68,10 +68,11 @@ fn the_old_addresses_of_a_move_go_only_after_the_work_on_them() {
     let (observer, log) = logger();
     let _registration = rig.observe(observer);
     let gone = || log.lock().unwrap().iter().filter(|(is_coming, _)| !is_coming).count();
-    let _moved = rig.take(GIB, &lane);
+    let pool = rig.pool("a").build().unwrap();
+    let _moved = rig.take_in(&pool, 2 * GIB, &lane);
     assert_eq!(gone(), 0);
     lane.queue.finish();
-    rig.trim().unwrap();
+    rig.cycle(512, &lane);
     assert_eq!(gone(), walls.len());
 }
 

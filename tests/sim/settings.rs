@@ -5,7 +5,7 @@ use cuvmm::{Allocator, Backend, Builder, Error, Slack};
 
 use crate::rig::*;
 
-const DEFAULTS: &str = "backend:vmm,limit:none,slack:0.01,chunk_size:auto,history:0,\
+const DEFAULTS: &str = "backend:vmm,limit:none,slack:0.005,chunk_size:auto,history:0,\
     backtraces:false,exportable:false,roundup_power2_divisions:1,per_process_memory_fraction:1,\
     garbage_collection_threshold:none,max_split_size_mb:none";
 
@@ -57,7 +57,7 @@ fn each_setting_is_the_same_by_builder_and_by_text() {
         (new().per_process_memory_fraction(0.5), "per_process_memory_fraction:0.5"),
         (new().garbage_collection_threshold(0.8), "garbage_collection_threshold:0.8"),
         (new().max_split_size_mb(128), "max_split_size_mb:128"),
-        (new().config("limit:1G,slack:0").limit(2 * GIB).config("slack:1%"), "limit:2GiB"),
+        (new().config("limit:1G,slack:0").limit(2 * GIB).config("slack:0.5%"), "limit:2GiB"),
     ] {
         assert_eq!([changed(builder), changed(new().config(text))], [text; 2]);
     }

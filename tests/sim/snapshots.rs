@@ -26,7 +26,7 @@ fn every_block_has_its_sizes_state_stream_and_pool() {
 
     let segments = rig.snapshot().segments;
     let kinds = Vec::from_iter(segments.iter().map(|it| (it.size / MIB, it.pool, it.is_small)));
-    assert_eq!(kinds, [(8, 1, false), (2, 0, true), (8, 0, false)]);
+    assert_eq!(kinds, [(8, 1, false), (2, 0, true), (6, 0, false)]);
     let blocks = segments.iter().flat_map(|segment| &segment.blocks);
     let own = segments[0].blocks[0].stream;
     assert!(own > Some(0));
@@ -37,14 +37,14 @@ fn every_block_has_its_sizes_state_stream_and_pool() {
             (512, 100, BlockState::Allocated, Some(0)),
             (2 * MIB - 512, 0, BlockState::Free, None),
             (3 * MIB, 3 * MIB - 1, BlockState::Allocated, own),
+            (MIB, 0, BlockState::Free, own),
             (2 * MIB, 2 * MIB, BlockState::PendingFree, own),
-            (3 * MIB, 0, BlockState::Free, own),
         ]
     );
 }
 
 #[test]
-fn a_move_is_in_the_history_as_unmaps_and_then_a_map() {
+fn to_the_history_a_blocks_bytes_move_to_its_alias_and_back() {
     let rig = Rig::on(Backend::Vmm);
     let lane = rig.lane();
     let _walls = fragment(&rig, &lane);
@@ -54,7 +54,9 @@ fn a_move_is_in_the_history_as_unmaps_and_then_a_map() {
     let history =
         Vec::from_iter(rig.snapshot().history.iter().map(|it| (it.action, it.size / MIB)));
     let rest = [Action::Map, Action::Alloc, Action::FreeRequested, Action::FreeCompleted];
-    assert_eq!(history, [[(Action::Unmap, 256); 4], rest.map(|action| (action, 1024))].concat());
+    let [leave, come_back] = [Action::Unmap, Action::Map].map(|action| [(action, 256); 4]);
+    let rest = rest.map(|action| (action, 1024));
+    assert_eq!(history, [&leave[..], &rest, &[(Action::Unmap, 1024)], &come_back].concat());
 }
 
 #[test]

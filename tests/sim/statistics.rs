@@ -67,9 +67,9 @@ fn the_flat_form_has_pytorchs_keys() {
         [1, 1],
         [1, 1],
         [512, 3 * MIB],
-        [2 * MIB, 8 * MIB],
+        [2 * MIB, 4 * MIB],
         [512, 3 * MIB],
-        [2 * MIB - 512, 5 * MIB],
+        [2 * MIB - 512, MIB],
         [100, 3 * MIB],
     ];
     for (name, [small, large]) in names.split(' ').zip(expected) {
@@ -81,7 +81,7 @@ fn the_flat_form_has_pytorchs_keys() {
         }
     }
     let counts = ["num_alloc_retries", "num_ooms", "num_device_alloc", "num_device_free"];
-    assert_eq!(counts.map(|key| flat[key]), [0, 0, 2, 0]);
+    assert_eq!(counts.map(|key| flat[key]), [0, 0, 3, 0]);
 }
 
 #[test]

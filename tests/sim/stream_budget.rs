@@ -38,7 +38,7 @@ fn a_stream_that_takes_over_starts_from_whole_blocks() {
     let (first, second) = (rig.lane(), rig.lane());
     rig.cycle(GIB, &second);
     second.queue.finish();
-    let start = (0..200).map(|_| rig.cycle(300 * MIB, &first)).min().unwrap();
+    let start = (0..300).map(|_| rig.cycle(300 * MIB, &first)).min().unwrap();
     first.queue.finish();
     assert_eq!(rig.cycle(300 * MIB, &second), start);
 }

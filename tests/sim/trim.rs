@@ -117,7 +117,7 @@ fn what_a_trim_or_a_sleep_leaves_does_not_make_the_next_growth_dearer() {
         let _block = rig.take_in(&pool, 4 * GIB, lane);
         sleep(&pool, cuvmm::Contents::Discard).unwrap();
     };
-    assert_eq!(growth_after(&|_, _| ()), 256);
-    assert_eq!([growth_after(&partial_trim), growth_after(&idle_trim)], [224; 2]);
-    assert_eq!(growth_after(&sleeps), 256);
+    assert_eq!(growth_after(&|_, _| ()), 205);
+    assert_eq!([growth_after(&partial_trim), growth_after(&idle_trim)], [180; 2]);
+    assert_eq!(growth_after(&sleeps), 205);
 }

@@ -27,11 +27,11 @@ def test_the_statistics_follow_the_tensors():
 
     free_before = torch.cuda.mem_get_info()[0]
     torch.cuda.empty_cache()
-    assert torch.cuda.mem_get_info()[0] - free_before == 96 * MIB
+    assert torch.cuda.mem_get_info()[0] - free_before == 100 * MIB
     assert torch.cuda.max_memory_reserved() == 104 * MIB
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.reset_accumulated_memory_stats()
-    assert torch.cuda.max_memory_reserved() == torch.cuda.memory_reserved() == 8 * MIB
+    assert torch.cuda.max_memory_reserved() == torch.cuda.memory_reserved() == 4 * MIB
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == 0
 
 
@@ -165,7 +165,7 @@ def test_a_snapshot_has_the_blocks_the_history_and_the_python_frames(tmp_path):
 
     snapshot = pickle.loads((tmp_path / "dump.pickle").read_bytes())
     [segment], [trace] = snapshot["segments"], snapshot["device_traces"]
-    assert (segment["total_size"], segment["allocated_size"]) == (16 * MIB, 5 * MIB)
+    assert (segment["total_size"], segment["allocated_size"]) == (10 * MIB, 5 * MIB)
     first = segment["blocks"][0]
     assert (first["address"], frames(first)) == (kept.data_ptr(), ["filled", "make"])
     actions = ["free_completed", "alloc", "free_requested", "free_completed", "oom"]

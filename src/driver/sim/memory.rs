@@ -71,6 +71,10 @@ impl Memory {
         self.mappings.iter().map(|(start, mapping)| start.0..mapping.end.0).collect()
     }
 
+    pub fn physical_starts(&self) -> Vec<u64> {
+        self.mappings.values().map(|it| self.chunks[&it.chunk].physical.start.0).collect()
+    }
+
     pub fn free_bytes(&self, config: &SimConfig, device: usize) -> usize {
         config.device_bytes - self.used_by_device.get(&device).unwrap_or(&0)
     }

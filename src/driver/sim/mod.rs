@@ -220,6 +220,13 @@ impl SimDriver {
         self.state().memory.mappings()
     }
 
+    /// For each of the [mappings](Self::mappings), where its bytes start in a space that has each
+    /// chunk once.
+    #[doc(hidden)]
+    pub fn physical_starts(&self) -> Vec<u64> {
+        self.state().memory.physical_starts()
+    }
+
     /// The names of the functions that have been called so far.
     #[doc(hidden)]
     pub fn functions_called(&self) -> Vec<&'static str> {

@@ -7,10 +7,11 @@ use crate::driver::{ChunkFlags, Outcome};
 use crate::error::Result;
 use crate::heap::fast_path::{self, Purpose};
 use crate::heap::state::Heap;
-use crate::heap::{fences, waits};
+use crate::heap::{alias_life, fences, waits};
 use crate::placement::{self, Conditions, SearchMode};
 use crate::stats::SizeClass;
-use crate::types::{Allocation, Request};
+use crate::tables::Edit;
+use crate::types::{Allocation, Request, SizePool};
 
 /// A plan may only get addresses. A pool that ends just then takes a reservation that is still empty
 /// with it, so two plans are not always enough.
@@ -23,41 +24,53 @@ pub(crate) fn attempt(
     purpose: Purpose,
 ) -> Result<Progress<Allocation>> {
     let request = fast_path::direct(executor, request, purpose)?;
-    Ok(match place(executor, request)? {
+    let is_paid_for = executor.streams.is_barrier_paid_for(request.bytes);
+    executor.spare_barriers(!is_paid_for);
+    let placed = place(executor, request);
+    executor.spare_barriers(false);
+    Ok(match placed? {
         Progress::Done(new) => Progress::Done(fast_path::deliver(executor, request, purpose, new)),
         blocked => blocked,
     })
 }
 
 fn place(executor: &mut Executor<'_>, request: Request) -> Result<Progress<Allocation>> {
-    executor.memory.usage.note_miss();
     let request @ Request { bytes, stream, pool, .. } =
         placement::sized(executor.memory.view(), request);
     if !placement::can_ever_fit(executor.memory.view(), request) {
         return Err(executor.out_of_memory(bytes, Some(stream), pool.id()));
     }
+    executor.memory.usage.note_miss();
     executor.collect_all(Some(stream))?;
+    if placement::is_wasting(executor.memory.view()) && executor.streams.is_covered(stream) {
+        fences::fence_caches(executor, Some(stream));
+    }
+    if executor.memory.usage.tight_chunk_len().is_some() && pool == SizePool::GENERAL_LARGE {
+        let is_idle = fences::poll(executor, stream)?;
+        let oversize = placement::oversize_chunks(executor.memory.view(), request, is_idle);
+        executor.memory.release(&oversize);
+    }
     let mode = choose_mode(executor, request)?;
-    if let Some(new) = in_free_blocks(executor, request, mode) {
+    let mapped = fast_path::allocate_mapped(executor, request, mode);
+    if let Some(new) = mapped.or_else(|| in_other_caches(executor, request, mode)) {
         return Ok(Progress::Done(new));
     }
 
     if executor.memory.policy.granule().is_none() {
         // A segment can't be made of idle ones, so they go first.
-        trim::collect_garbage(executor, stream, request.len);
+        trim::collect_garbage(executor, request, request.len);
     }
+    alias_life::retire_spare(executor);
     let grown = unless_short(grow(executor, request, mode))?;
     let Some((new, has_created)) = grown else {
-        // The small pool is not worth a wait for a mid-size block.
-        let request = request.for_part(pool.part());
-        let new = in_free_blocks(executor, request, SearchMode::Usual);
+        let new = fast_path::allocate_mapped(executor, request, SearchMode::Usual);
         return new.map_or_else(|| when_short(executor, request), |new| Ok(Progress::Done(new)));
     };
     let in_use = executor.memory.view().in_use();
     executor.memory.usage.note_in_use(in_use);
-    trim::collect_garbage(executor, stream, 0);
-    // A fence breaks a cache up, so there is none until the others' memory has been missed.
     if has_created {
+        trim::collect_garbage(executor, request, 0);
+        // A fence breaks a cache up, so there is none until the others' memory has been missed.
         let keeps_cache = !placement::has_unmovable_cache(executor.memory.view(), request);
         fences::fence_caches(executor, keeps_cache.then_some(stream));
     }
@@ -67,6 +80,7 @@ fn place(executor: &mut Executor<'_>, request: Request) -> Result<Progress<Alloc
 fn when_short(executor: &mut Executor<'_>, request: Request) -> Result<Progress<Allocation>> {
     let Request { bytes, stream, pool, .. } = request;
     executor.was_short = true;
+    executor.spare_barriers(false);
     let only = is_short_by_own_limit(executor, request)?.then(|| pool.id());
     fences::collect(executor, stream)?;
     if executor.may_wait
@@ -76,7 +90,7 @@ fn when_short(executor: &mut Executor<'_>, request: Request) -> Result<Progress<
     }
 
     // Every free block that waiting can help is idle now, and merged with its neighbours.
-    if let Some(new) = in_free_blocks(executor, request, SearchMode::Usual) {
+    if let Some(new) = fast_path::allocate_mapped(executor, request, SearchMode::Usual) {
         return Ok(Progress::Done(new));
     }
     trim::release_idle(executor, only, 0)?;
@@ -89,17 +103,6 @@ fn when_short(executor: &mut Executor<'_>, request: Request) -> Result<Progress<
 
 fn choose_mode(heap: &mut Heap, request @ Request { stream, .. }: Request) -> Outcome<SearchMode> {
     heap.memory.usage.note_taker(stream, fences::has_cache(heap, stream));
-    if heap.streams.is_busy_alone(stream) {
-        // Under barriers, a stream's own work would keep the others' caches from it. It is given
-        // those that wait for nothing else.
-        let others =
-            heap.streams.table.ids().filter(|&it| it != stream && heap.streams.is_covered(it));
-        // Each merges only with the stream's own blocks, so the ids of the rest stay valid.
-        for block in placement::other_streams_blocks(heap.memory.view(), request, others) {
-            let state = fences::spare_state(heap, request);
-            heap.memory.blocks.set_state(block, state);
-        }
-    }
     if placement::must_use_cache(heap.memory.view(), request) {
         // If it is idle, it is in nobody's way.
         fences::collect(heap, stream)?;
@@ -109,9 +112,23 @@ fn choose_mode(heap: &mut Heap, request @ Request { stream, .. }: Request) -> Ou
     Ok(if is_cache_first { SearchMode::CacheFirst } else { SearchMode::Usual })
 }
 
-fn in_free_blocks(heap: &mut Heap, request: Request, mode: SearchMode) -> Option<Allocation> {
-    let target = placement::in_free_blocks(heap.memory.view(), request, mode)?;
-    Some(fast_path::occupy(heap, target, request))
+/// Under barriers, a stream's own work would keep the others' caches from it. If they wait for nothing
+/// else, it is given what it needs of them, and the rest is fenced.
+fn in_other_caches(heap: &mut Heap, request: Request, mode: SearchMode) -> Option<Allocation> {
+    let (streams, own) = (&heap.streams, request.stream);
+    if !streams.is_busy_alone(own) || mode == SearchMode::CacheFirst {
+        return None;
+    }
+    let mut others = streams.table.watched();
+    others.retain(|&mut it| it != own && streams.is_covered(it));
+    let parts = placement::in_other_caches(heap.memory.view(), request, &others);
+    if parts.is_empty() {
+        return None;
+    }
+    let state = fences::spare_state(heap, request);
+    heap.memory.blocks.apply(parts.into_iter().map(|(near, span)| Edit { near, span, state }));
+    fences::fence_caches(heap, Some(own));
+    fast_path::allocate_mapped(heap, request, mode)
 }
 
 /// Gives the block, and whether memory was created for it. `None` if there is not enough memory.
@@ -123,6 +140,8 @@ fn grow(
     pools::with_flags_that_work(executor, request.pool.id(), |executor, flags| {
         for is_second_try in (0..MOST_PLANS).map(|earlier| earlier > 0) {
             let conditions = Conditions { is_second_try, ..ask(executor, request, mode, flags)? };
+            let tight = placement::tight_chunk_len(executor.memory.view(), request, conditions);
+            executor.memory.usage.note_room(tight);
             let Some(plan) = placement::plan_growth(executor.memory.view(), request, conditions)
             else {
                 break;
@@ -152,7 +171,6 @@ fn ask(
         reserved: executor.backing().ledger.reserved(),
         flags,
         is_stream_idle: can_move && fences::poll(executor, stream)?,
-        has_fences: !executor.streams.queue(stream).is_empty(),
         is_second_try: false,
     })
 }

@@ -74,7 +74,14 @@ impl SharedHeap {
 
     fn executor_with<'a>(&'a self, backing: MutexGuard<'a, Backing>) -> Executor<'a> {
         let (lock, heap) = (&self.heap, Some(self.heap.lock_first()));
-        Executor { lock, heap, backing, was_short: false, may_wait: true }
+        Executor {
+            lock,
+            heap,
+            backing,
+            was_short: false,
+            may_wait: true,
+            is_sparing_barriers: false,
+        }
     }
 
     fn is_observing(&self, offence: &'static str) -> bool {
@@ -101,10 +108,9 @@ impl Drop for SharedHeap {
         for stale in Vec::from_iter(all.filter(|&id| memory.blocks.state(id) == State::Stale)) {
             memory.release_stale(stale);
         }
+        let chunks = Vec::from_iter(reservations.iter().flat_map(|&it| memory.chunks_in(it)));
+        chunks.into_iter().for_each(|it| memory.evict(it));
         for reservation in reservations {
-            Vec::from_iter(memory.chunks_in(reservation))
-                .into_iter()
-                .for_each(|it| memory.evict(it));
             let span = memory.blocks.reservation(reservation).span;
             memory.releases.extend(memory.policy.granule().map(|_| Release::Reservation(span)));
         }
@@ -130,6 +136,7 @@ pub(crate) struct Executor<'a> {
     pub(super) was_short: bool,
     /// Whether the request may still end its try to wait for a fence.
     pub(super) may_wait: bool,
+    is_sparing_barriers: bool,
 }
 
 impl Executor<'_> {
@@ -145,12 +152,21 @@ impl Executor<'_> {
     /// Runs `calls` without the heap's lock. All that the heap has given up so far is queued first.
     pub fn unlocked<T>(&mut self, calls: impl FnOnce(&mut Backing) -> T) -> T {
         let releases = std::mem::take(&mut self.memory.releases);
+        self.streams.withhold_barriers(false);
         self.heap = None;
         releases.into_iter().for_each(|release| self.backing.release(release));
         let outcome = calls(&mut self.backing);
         let (events, time) = self.backing.ledger.take_report();
-        self.heap.insert(self.lock.lock_first()).recorder().count_driver(events, time);
+        let heap = self.heap.insert(self.lock.lock_first());
+        heap.recorder().count_driver(events, time);
+        heap.streams.withhold_barriers(self.is_sparing_barriers);
         outcome
+    }
+
+    /// Whether this executor goes without new barriers. Other threads still record theirs.
+    pub(super) fn spare_barriers(&mut self, is_sparing: bool) {
+        self.is_sparing_barriers = is_sparing;
+        self.streams.withhold_barriers(is_sparing);
     }
 
     /// Gives back all that the heap has given up. What the driver refuses stays queued.
@@ -190,16 +206,15 @@ impl Executor<'_> {
         flags: ChunkFlags,
     ) -> Outcome<Option<Allocation>> {
         match plan {
-            Plan::Reserve { preferred, least, granule } => {
+            Plan::Reserve { preferred, least, granule, is_alias } => {
                 let span = self.unlocked(|backing| backing.reserve(preferred, least, granule))?;
-                self.memory.add_reservation(span, request.pool, State::Hole);
+                self.memory.add_reservation(span, request.pool, State::Hole, is_alias);
                 Ok(None)
             }
             Plan::Map(plan) => {
                 let growth = Growth::claim(self, plan, flags);
-                let (mapped, held) = self.unlocked(|backing| {
-                    (backing.map(&growth.steps, growth.owner), backing.ledger.held())
-                });
+                let (mapped, held) =
+                    self.unlocked(|backing| (backing.map(&growth.steps), backing.ledger.held()));
                 match mapped {
                     Ok(handles) => Ok(Some(growth.commit(self, &handles, request, held))),
                     Err(error) => {
@@ -225,7 +240,7 @@ impl Executor<'_> {
         let [whole, span] = self.unlocked(|backing| backing.allocate_segment(len, request.pool))?;
         let state = fences::spare_state(self, request);
         let memory = &mut self.memory;
-        let near = memory.add_reservation(span, request.pool, state);
+        let near = memory.add_reservation(span, request.pool, state, false);
         let reservation = memory.blocks.tag(near).reservation;
         let id = memory.add_chunk(reservation, span, Physical::Segment(whole));
         let Some(target) = placement::plan_in_new_segment(memory.view(), near, request) else {
@@ -255,7 +270,8 @@ impl Drop for Executor<'_> {
     fn drop(&mut self) {
         let Some(Heap { memory, .. }) = self.heap.as_deref_mut() else { return };
         pool_life::end_emptied(memory);
-        if !memory.releases.iter().all(|it| matches!(it, Release::Stale(_) | Release::Import(_))) {
+        if !memory.releases.iter().all(|it| matches!(it, Release::Mapping(_) | Release::Import(_)))
+        {
             let _ = self.flush();
         }
     }

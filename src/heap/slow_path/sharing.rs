@@ -7,7 +7,7 @@ use crate::description::Description;
 use crate::driver::RawChunk;
 use crate::error::{Error, Result};
 use crate::heap::state::{Deferred, Heap};
-use crate::heap::{deferred, fences};
+use crate::heap::{aliases, deferred, fences};
 use crate::streams::Fence;
 use crate::tables::Physical;
 use crate::types::{BlockId, StreamId};
@@ -15,9 +15,7 @@ use crate::units::{Address, Span};
 
 /// Covers what is mapped now and all that will be.
 pub(crate) fn allow_peer(executor: &mut Executor<'_>, peer: usize) -> Result<()> {
-    let memory = &executor.memory;
-    let resident = memory.blocks.reservations().flat_map(|it| memory.resident_in(it));
-    let mapped = Vec::from_iter(resident.map(|id| memory.chunks[id].span));
+    let mapped = Vec::from_iter(executor.memory.mappings().into_iter().map(|it| it.span));
     executor.unlocked(|backing| backing.allow_peer(peer, &mapped))
 }
 
@@ -31,8 +29,8 @@ pub(crate) fn begin_export(
     let memory = &heap.memory;
     memory.pools.require_awake(memory.blocks.pool(id).id())?;
     let block = Span::at(memory.blocks.span(id).start, memory.blocks.requested(id));
-    let chunks = Vec::from_iter(memory.chunks.under(block).map(|id| memory.chunks[id]));
-    let handles = chunks.iter().map(|chunk| match chunk.physical {
+    let chunks = aliases::chunks_under(memory, id, block);
+    let handles = chunks.iter().map(|it| match memory.chunks[it.chunk].physical {
         Physical::Chunk(handle, flags) if flags.descriptors => Ok(handle),
         _ => Err(Error::NotExportable("it is not from a pool that was made exportable")),
     });

@@ -6,15 +6,15 @@
 use super::executor::Executor;
 use super::retry::{Progress, unless_short};
 use super::{pools, trim};
-use crate::backing::{ChunkOwner, HostStore, MapStep};
+use crate::backing::{HostStore, MapStep, Source};
 use crate::driver::{ChunkFlags, Direction, Outcome};
 use crate::error::{Error, Result};
 use crate::heap::memory::Memory;
 use crate::heap::state::Heap;
-use crate::heap::{stream_life, waits};
+use crate::heap::{aliases, stream_life, waits};
 use crate::placement::{self, SearchMode};
 use crate::snapshot::Action;
-use crate::tables::Physical;
+use crate::tables::{BlockInfo, Physical, State};
 use crate::types::{BlockId, ChunkId, PoolId, ReservationId};
 use crate::units::{MIB, Span};
 
@@ -148,14 +148,20 @@ fn map_again(
 ) -> Outcome {
     let mut mapped = 0;
     let outcome = batches.iter().try_for_each(|Batch { reservation, ids, spans }| {
-        let (pool, whole) = (
-            executor.memory.pool_of(*reservation),
-            executor.memory.blocks.reservation(*reservation),
-        );
-        let owner = ChunkOwner { pool, reservation: whole.span.start, flags };
-        let steps = Vec::from_iter(spans.iter().map(|&span| MapStep { span, chunk: None }));
-        let handles = executor.unlocked(|backing| backing.map(&steps, owner))?;
+        let (memory, class) = (&executor.memory, executor.memory.pool_of(*reservation).class());
+        let own = |&id| MapStep { mapping: memory.mapping(id), source: Source::New(class, flags) };
+        let mut steps = Vec::from_iter(ids.iter().map(own));
+        for (index, &id) in ids.iter().enumerate() {
+            let again = |mapping| MapStep { mapping, source: Source::Step(index) };
+            steps.extend(memory.alias_mappings(id).into_iter().map(again));
+        }
+        // A fence that passed now could remove an alias that is being mapped.
+        executor.are_fences_paused = true;
+        let handles = executor.unlocked(|backing| backing.map(&steps));
+        executor.are_fences_paused = false;
+        let handles = handles?;
         mapped += 1;
+        executor.recorder().count_aliased(steps.len() - ids.len());
         for (&id, handle) in ids.iter().zip(handles) {
             executor.memory.chunks.set_physical(id, Physical::Chunk(handle, flags));
             executor.memory.count_chunk(id, true);
@@ -175,11 +181,19 @@ fn set_asleep(heap: &mut Heap, pool: PoolId, is_asleep: bool) {
 
 /// The blocks of a reservation must come from the lowest up.
 fn count_sleeper(Heap { memory, streams, holds, .. }: &mut Heap, id: BlockId, wakes: bool) {
-    let mut block = memory.blocks.info(id);
+    // The neighbour that has fallen asleep already, or has yet to wake, is not counted.
+    let mut is_free_beside = memory.blocks.is_free_beside(id);
+    is_free_beside[usize::from(wakes)] = true;
+    if memory.blocks.state(id) == State::Lent {
+        let (span, tag) = (memory.blocks.span(id), memory.blocks.tag(id));
+        return memory.count_in_chunks(span, tag, is_free_beside, wakes);
+    }
+    let block = BlockInfo { is_free_beside, ..memory.blocks.info(id) };
     let (len, owner) =
         (block.span.len() as isize * if wakes { 1 } else { -1 }, block.tag.state.owner());
-    // The neighbour that has fallen asleep already, or has yet to wake, is not counted.
-    block.is_free_beside[usize::from(wakes)] = true;
+    if block.tag.is_alias && wakes {
+        aliases::note_lending(memory, block.span, true);
+    }
     memory.count_active(block, wakes);
     memory.recorder.count_sleeping(block.tag.pool.id(), -len);
     match owner {
@@ -194,6 +208,9 @@ fn count_sleeper(Heap { memory, streams, holds, .. }: &mut Heap, id: BlockId, wa
     ];
     for (action, _) in actions.into_iter().filter(|&(_, happens)| happens) {
         memory.recorder.history.note_sleeper(action, block.record(), handle);
+    }
+    if block.tag.is_alias && !wakes {
+        aliases::note_lending(memory, block.span, false);
     }
 }
 

@@ -3,9 +3,9 @@
 use super::executor::{Executor, SharedHeap};
 use crate::driver::Outcome;
 use crate::heap::memory::Memory;
-use crate::heap::{fences, waits};
+use crate::heap::{alias_life, fences, waits};
 use crate::placement;
-use crate::types::{PoolId, SizePool, StreamId};
+use crate::types::{PoolId, Request, SizePool};
 
 /// Gives memory back until at most `target` bytes are held, and says how many bytes that was.
 pub(crate) fn trim(heap: &SharedHeap, target: usize) -> Outcome<usize> {
@@ -50,9 +50,16 @@ pub(super) fn release_idle(
     only: Option<PoolId>,
     target: usize,
 ) -> Outcome {
+    release_idle_of(executor, |pool| only.is_none_or(|only| pool.id() == only), target)
+}
+
+fn release_idle_of(
+    executor: &mut Executor<'_>,
+    is_chosen: impl Fn(SizePool) -> bool,
+    target: usize,
+) -> Outcome {
     executor.flush()?;
-    let is_chosen = |pool: &SizePool| only.is_none_or(|only| pool.id() == only);
-    let pools = Vec::from_iter(executor.pools().releasable().filter(is_chosen));
+    let pools = Vec::from_iter(executor.pools().releasable().filter(|&pool| is_chosen(pool)));
     let excess = executor.held().saturating_sub(target);
     queue_idle(&mut executor.memory, &pools, excess);
     executor.flush()
@@ -66,12 +73,18 @@ pub(super) fn queue_idle(memory: &mut Memory, pools: &[SizePool], excess: usize)
 
 /// Releases what is idle while more is held than the threshold allows, with `coming` bytes more. It
 /// waits for no fence, and what the driver refuses stays queued.
-pub(super) fn collect_garbage(executor: &mut Executor<'_>, own: StreamId, coming: usize) {
-    let target =
-        executor.memory.policy.collection_threshold().map(|most| most.saturating_sub(coming));
-    if let Some(target) = target.filter(|&target| executor.held() > target) {
-        let _ = fences::collect(executor, own).and_then(|()| release_idle(executor, None, target));
-        fences::fence_cache(executor, own);
+pub(super) fn collect_garbage(executor: &mut Executor<'_>, request: Request, coming: usize) {
+    let most = executor.memory.policy.collection_threshold().unwrap_or(usize::MAX);
+    let target = most.saturating_sub(coming);
+    if executor.held() <= target {
+        return;
+    }
+    let pools = placement::pools_with_garbage(executor.memory.view(), request);
+    if !pools.is_empty() {
+        let collected = fences::collect(executor, request.stream);
+        let _ =
+            collected.and_then(|()| release_idle_of(executor, |it| pools.contains(&it), target));
+        fences::fence_cache(executor, request.stream);
     }
 }
 
@@ -96,6 +109,7 @@ fn trim_idle(executor: &mut Executor<'_>, target: usize) -> Outcome<usize> {
         fences::fence_caches(executor, None);
     }
     release_idle(executor, None, target)?;
+    alias_life::retire_spare(executor);
     let (in_use, held) = (executor.memory.view().in_use(), executor.held());
     executor.memory.usage.reset(in_use, held);
     Ok(before - held)

@@ -200,3 +200,31 @@ fn the_body_of_a_conditional_node_allocates_from_its_parents_pool() {
     rig.trim().unwrap();
     assert_eq!(rig.stats().kept_bytes.current, GIB);
 }
+
+/// `torch.compile` records a graph for each new set of addresses that a job's caches get.
+#[test]
+fn captures_leave_a_repeating_job_its_addresses() {
+    for seed in 0..8 {
+        let (rig, mut random) = (HostRig::on(Backend::Vmm), fastrand::Rng::with_seed(seed));
+        let (lane, side, mut graphs) = (rig.lane(), rig.lane(), rig.captures());
+        let sizes = [0; 5].map(|_| random.usize(4..30) * MIB + random.usize(..2) * KIB);
+        let (_weights, mut seen) = (rig.take(GIB, &lane), Vec::new());
+        for _ in 0..20 {
+            let (mut caches, mut input) = (Vec::new(), rig.take(sizes[0], &lane));
+            for _ in 0..8 {
+                let temporaries = [1, 2, 3].map(|at| rig.take(sizes[at], &lane));
+                caches.extend([sizes[4], sizes[4], 8].map(|bytes| rig.take(bytes, &lane)));
+                let old = std::mem::replace(&mut input, rig.take(sizes[0], &lane));
+                temporaries.into_iter().chain([old]).for_each(|it| rig.give(it, &lane));
+            }
+            let addresses = Vec::from_iter(caches.iter().map(|it| it.address()));
+            rig.sim.finish_all();
+            if !seen.contains(&addresses) {
+                seen.push(addresses);
+                captured(&mut graphs, &side, || rig.cycle(2 * MIB, &side));
+            }
+            caches.into_iter().chain([input]).for_each(|it| rig.give(it, &lane));
+        }
+        assert!(seen.len() <= 4, "{} recordings with seed {seed}", seen.len());
+    }
+}

@@ -25,7 +25,7 @@ const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
 
 /// Two devices. It stands for the first.
-struct HostRig {
+pub struct HostRig {
     devices: Devices,
     rig: Rig,
     /// A stream must outlive the allocator unless it has been forgotten.
@@ -55,7 +55,7 @@ impl HostRig {
         introduce(host, queue).unwrap()
     }
 
-    fn lane(&self) -> Lane {
+    pub fn lane(&self) -> Lane {
         self.lane_on(self.host())
     }
 
@@ -80,7 +80,7 @@ impl HostRig {
         unsafe { self.devices.sleep(pool, true) }
     }
 
-    fn on(backend: Backend) -> Self {
+    pub fn on(backend: Backend) -> Self {
         Self::new(Allocator::builder().backend(backend))
     }
 

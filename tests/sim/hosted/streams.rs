@@ -61,9 +61,21 @@ fn the_old_addresses_of_a_move_outlast_a_stream_that_was_not_recorded() {
     let (gap, _wall) = (rig.lent(GIB, &home, &user), rig.take(GIB, &home));
     rig.free(gap).unwrap();
     home.queue.finish();
-    let _untouched = rig.allocate(2 * GIB, &home.stream).unwrap();
+    let pool = rig.pool("a").build().unwrap();
+    let _untouched = pool.allocate(2 * GIB, &home.stream).unwrap();
     assert!(rig.stats().chunks.moved > 0);
     assert_eq!(user.queue.queued(), 1);
+}
+
+#[test]
+fn the_end_of_the_allocator_waits_for_a_stream_that_was_not_recorded() {
+    let rig = HostRig::on(Backend::Vmm);
+    let [home, user] = [0; 2].map(|_| rig.lane());
+    rig.free(rig.lent(GIB, &home, &user)).unwrap();
+    let _reused = rig.allocate(GIB, &home.stream).unwrap();
+    let queue = user.queue.clone();
+    drop((user, home, rig));
+    assert_eq!(queue.queued(), 0);
 }
 
 #[test]

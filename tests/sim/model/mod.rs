@@ -131,17 +131,17 @@ impl Model {
                     && self.live[which].home.is(&self.general)
                     && self.machine.rounded(extent.requested) <= extent.size
                     && self.machine.max_split_mib.is_none();
+                let was_aliased = self.is_mapped_twice(extent.address);
                 let (lane, bytes) = self.free(which);
                 // A small block that was put in the large pool is not asked for there again.
                 let is_sure = is_plain && bytes > MIB && !self.is_faulty;
                 let lane = if origin == Origin::Plain { lane } else { self.lanes[0].clone() };
                 let is_served = self.allocate(lane, bytes, 512);
                 let after = self.rig.stats();
-                // A mid-size block changes pools when the job is judged anew.
-                let has_changed_pools = bytes <= 16 * MIB
-                    && after.allocation.small_pool.current != before.allocation.small_pool.current;
+                // Where room is short, chunks are traded for smaller ones. An alias may have lost one.
+                let may_map = after.chunks.released > before.chunks.released || was_aliased;
                 let is_cached = after.chunks.mapped == before.chunks.mapped;
-                assert!(!is_sure || is_served && (is_cached || has_changed_pools));
+                assert!(!is_sure || is_served && (is_cached || may_map));
             }
             Step::Advance { lane, kernels } => self.lanes[lane].queue.advance(kernels),
             Step::Replace { lane } if !self.is_faulty => self.lanes[lane] = self.rig.lane(),

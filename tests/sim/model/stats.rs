@@ -4,6 +4,9 @@
 //! lies in, and when a pending free completes. The simulated driver catches one that completes too
 //! early.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use cuvmm::sim::Ledger;
 use cuvmm::{Backend, BlockState, Snapshot, Stats};
 
@@ -100,6 +103,13 @@ impl Model {
         self.check_counts();
     }
 
+    /// Whether the chunk at this address has another.
+    pub fn is_mapped_twice(&self, address: u64) -> bool {
+        let (mappings, starts) = (self.rig.sim.mappings(), self.rig.sim.physical_starts());
+        let own = mappings.iter().position(|it| it.contains(&address)).map(|at| starts[at]);
+        starts.iter().filter(|&&it| Some(it) == own).count() > 1
+    }
+
     fn check_counts(&self) {
         let (stats, shadow) = (self.rig.stats(), &self.shadow);
         let [ours, now, then] =
@@ -158,22 +168,27 @@ impl Model {
         let active = sorted([live.clone(), pending.clone()].concat());
         assert!(active.windows(2).all(|pair| pair[0].0 + pair[0].1 as u64 <= pair[1].0));
 
-        let (mappings, mut parts) = (self.rig.sim.mappings(), Parts::default());
+        // A chunk may be used through several addresses, so bytes are counted by their chunk.
+        let (mappings, starts) = (self.rig.sim.mappings(), self.rig.sim.physical_starts());
+        let physical = |start: u64, len: usize| {
+            mappings.iter().zip(&starts).filter_map(move |(it, &base)| {
+                let part = it.start.max(start)..it.end.min(start + len as u64);
+                (!part.is_empty())
+                    .then(|| (base, base + part.start - it.start..base + part.end - it.start))
+            })
+        };
+        let mut used =
+            Vec::from_iter(active.iter().flat_map(|it| physical(it.0, it.1)).map(|it| it.1));
+        used.sort_unstable_by_key(|it| it.start);
+        assert!(used.is_sorted_by(|low, high| low.end <= high.start), "two blocks share a byte");
+
+        let (mut chunks, mut parts) = (BTreeMap::<_, (Vec<_>, _)>::new(), Parts::default());
         for segment in &snapshot.segments {
             assert!(segment.pool != 0 || !segment.is_kept);
-            let (is_kept, end) = (segment.is_kept, segment.address + segment.size as u64);
-            let units = mappings.iter().map(|it| it.start.max(segment.address)..it.end.min(end));
             let mut covered = 0;
-            for unit in units.filter(|unit| !unit.is_empty()) {
-                let gaps = gaps(unit.clone(), &active);
-                let (len, free) = ((unit.end - unit.start) as usize, gaps.iter().sum());
-                covered += len;
-                if free < len {
-                    figures.add(InactiveSplit, segment.is_small, gaps.len());
-                    figures.add(InactiveSplitBytes, segment.is_small, free);
-                }
-                parts.kept += if is_kept { free } else { 0 };
-                parts.partly_used += if !is_kept && free < len { free } else { 0 };
+            for (base, part) in physical(segment.address, segment.size) {
+                covered += (part.end - part.start) as usize;
+                chunks.entry(base).or_insert((Vec::new(), segment)).0.push(part);
             }
             assert_eq!(covered, segment.size, "a segment is not all mapped");
             // A fallback segment may have a few bytes that are not aligned.
@@ -183,10 +198,37 @@ impl Model {
             } else {
                 (whole.end - whole.start) as usize
             };
-            figures.add(Segment, segment.is_small, 1);
             figures.add(ReservedBytes, segment.is_small, held);
-            figures[(KeptBytes, Part::All)] += if is_kept { covered } else { 0 };
+            figures[(KeptBytes, Part::All)] += if segment.is_kept { covered } else { 0 };
         }
+        for (shown, segment) in chunks.values_mut() {
+            shown.sort_unstable_by_key(|it| it.start);
+            assert!(
+                shown.is_sorted_by(|low, high| low.end == high.start),
+                "a byte is not shown once"
+            );
+            let unit = shown[0].start..shown[shown.len() - 1].end;
+            let (len, gaps) = ((unit.end - unit.start) as usize, gaps(unit, &used));
+            let free = gaps.iter().sum();
+            if free < len {
+                figures.add(InactiveSplit, segment.is_small, gaps.len());
+                figures.add(InactiveSplitBytes, segment.is_small, free);
+            }
+            parts.kept += if segment.is_kept { free } else { 0 };
+            parts.partly_used += if !segment.is_kept && free < len { free } else { 0 };
+        }
+        // The count of segments goes by the chunks' own addresses, which a block in an alias hides.
+        let may_be_aliased = |it: &&cuvmm::Segment| {
+            it.blocks[0].state != BlockState::Free && self.is_mapped_twice(it.address)
+        };
+        let (small, large): (Vec<_>, Vec<_>) = snapshot.segments.iter().partition(|it| it.is_small);
+        let counted = self.rig.stats().segment.large_pool.current;
+        figures.add(Segment, true, small.len());
+        figures.add(
+            Segment,
+            false,
+            if large.iter().any(may_be_aliased) { counted } else { large.len() },
+        );
         let pending = pending.iter().map(|block| block.size).sum();
         figures[(PendingBytes, Part::All)] = pending;
         figures[(ReservedBytes, Part::All)] = self.rig.held();
@@ -212,11 +254,11 @@ struct Parts {
 }
 
 /// The sizes of the stretches of a unit that no block covers. The blocks are sorted.
-fn gaps(unit: std::ops::Range<u64>, blocks: &[(u64, usize, usize)]) -> Vec<usize> {
+fn gaps(unit: Range<u64>, blocks: &[Range<u64>]) -> Vec<usize> {
     let (mut gaps, mut at) = (Vec::new(), unit.start);
-    for &(start, size, _) in blocks.iter().filter(|it| it.0 < unit.end) {
-        gaps.push(start.saturating_sub(at) as usize);
-        at = at.max(start + size as u64);
+    for block in blocks.iter().filter(|it| it.start < unit.end) {
+        gaps.push(block.start.saturating_sub(at) as usize);
+        at = at.max(block.end);
     }
     gaps.push(unit.end.saturating_sub(at) as usize);
     gaps.retain(|&gap| gap > 0);
