@@ -52,6 +52,24 @@ def launch(executable):
 
 
 @on_any_driver
+def test_only_the_first_capture_into_a_pool_empties_the_cache():
+    def cached_after(**options):
+        empty(200 * MIB)
+        graphs.append(capture(source.clone, **options))
+        return torch.cuda.memory_reserved() >= 200 * MIB
+
+    source, graphs, pool = copied(MIB, 1), [], torch.cuda.graph_pool_handle()
+    assert [cached_after(pool=pool), cached_after(pool=pool), cached_after()] == [
+        False,
+        True,
+        False,
+    ]
+    empty(200 * MIB)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < 200 * MIB
+
+
+@on_any_driver
 def test_a_checkpoint_brings_back_dead_outputs_and_ends_later_ones():
     source = copied(16 * MIB, 1)
     first, outputs = capture(lambda: [source.clone(), source.clone()])

@@ -50,6 +50,7 @@ def install_with(*, reads_environment: bool) -> None:
         built = _build.load()
         built.cuvmm_torch_install.restype = ctypes.c_bool
         built.cuvmm_torch_may_have_graphs.restype = ctypes.c_bool
+        built.cuvmm_torch_serves_pool.restype = ctypes.c_bool
         built.cuvmm_torch_duplicate_pool.restype = ctypes.c_uint64
         replacements = _wrappers.replacements(built, settings)
         settings.read_environment()

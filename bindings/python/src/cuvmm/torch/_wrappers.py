@@ -14,6 +14,8 @@ from ._settings import Settings
 Function = Callable[..., Any]
 # By the owner, and the name.
 Replacements = dict[tuple[Any, str], Any]
+# With less free on the device, the driver may need the cache's memory for the graph itself.
+_ROOM_FOR_A_GRAPH = 256 << 20
 
 
 def original(owner: Any, name: str) -> Any:
@@ -32,6 +34,8 @@ def replacements(built: ctypes.CDLL, settings: Settings) -> Replacements:
     for name in "capture_begin", "register_generator_state":
         if hasattr(graph, name):
             new[graph, name] = outside_pools()(new.get((graph, name)) or getattr(graph, name))
+    scope = torch.cuda.graph
+    new[scope, "__enter__"] = _keeping_the_cache(original(scope, "__enter__"), built)
     name = "_new_shared_cuda"
     new[storage, name] = staticmethod(_with_receipt(original(storage, name)))
     name = "_cuda_memorySnapshot"
@@ -52,6 +56,31 @@ def _reporting_failures(method: Function, built: ctypes.CDLL) -> Function:
             raise
 
     return reporting
+
+
+def _keeping_the_cache(enter: Function, built: ctypes.CDLL) -> Function:
+    """PyTorch empties the cache so that a graph can have that memory, which ours can anyway.
+
+    A trim changes the addresses of later tensors, and `torch.compile` records again for each new
+    set of those. So a further capture into a pool makes none.
+    """
+
+    @functools.wraps(enter)
+    def entering(scope: Any) -> Any:
+        device = scope.capture_stream.device_index
+        ids = [getattr(pool, "id", pool) for pool in scope.pool]
+        is_served = any(
+            built.cuvmm_torch_serves_pool(device, *map(ctypes.c_uint64, it)) for it in ids
+        )
+        built.cuvmm_torch_keep_cache(
+            is_served and torch.cuda.mem_get_info(device)[0] >= _ROOM_FOR_A_GRAPH
+        )
+        try:
+            return enter(scope)
+        finally:
+            built.cuvmm_torch_keep_cache(False)
+
+    return entering
 
 
 def _with_receipt(receive: Function) -> Function:

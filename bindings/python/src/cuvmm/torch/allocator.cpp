@@ -29,6 +29,8 @@ namespace pluggable = torch::cuda::CUDAPluggableAllocator;
 
 // Python reads whole segments, and C++ code that tracks chunks must find those.
 thread_local bool wants_whole_segments = false;
+// Set while `torch.cuda.graph` empties the cache for a capture that has no need of that.
+thread_local bool keeps_cache = false;
 
 // What this doesn't override, the base class refuses.
 class Allocator final : public pluggable::CUDAPluggableAllocator {
@@ -118,7 +120,9 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
       cuvmm_pytorch_close(nullptr);
       for (c10::DeviceIndex device = 0; device < device_count_; device++) {
         router_of(device).settle();
-        check(history_.trim(device));
+        if (!keeps_cache) {
+          check(history_.trim(device));
+        }
       }
     }
   }
@@ -425,6 +429,17 @@ extern "C" void cuvmm_torch_settle() {
 
 extern "C" bool cuvmm_torch_may_have_graphs(int device) {
   return router_of(device).with_pools(std::mem_fn(&Pools::may_have_graphs));
+}
+
+extern "C" bool cuvmm_torch_serves_pool(int device, uint64_t first, uint64_t second) {
+  return router_of(device).with_pools([&](Pools& pools) {
+    Pools::Pool* pool = pools.find({first, second});
+    return pool != nullptr && pool->handle != 0 && !pool->is_native;
+  });
+}
+
+extern "C" void cuvmm_torch_keep_cache(bool is_kept) {
+  keeps_cache = is_kept;
 }
 
 extern "C" void cuvmm_torch_want_whole_segments(bool is_wanted) {
