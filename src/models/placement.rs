@@ -110,15 +110,14 @@ fn check_alias(view: View<'_>, plan: &MapPlan, alias: &AliasPlan, request: Reque
         "it lacks the first chunk's last byte"
     );
 
-    let units = |span: Span| (0..span.len()).step_by(512).map(move |offset| span.start + offset);
     let behind = alias.slots().filter_map(|(slot, home)| {
         slot.overlap(*block)
             .map(|part| Span::at(home.start + (part.start - slot.start), part.len()))
     });
-    let mut all = Vec::from_iter(behind.flat_map(units));
-    assert!(plan.pieces.iter().flat_map(|it| units(it.span)).eq(all.iter().copied()));
+    let mut all = joined(behind);
+    assert_eq!(joined(plan.pieces.iter().map(|it| it.span)), all);
     all.sort_unstable();
-    assert!(all.is_sorted_by(|low, high| low < high), "a byte is used twice");
+    assert!(all.is_sorted_by(|low, high| low.end <= high.start), "a byte is used twice");
     plan.pieces
         .iter()
         .for_each(|&it| check_target(view, it, Request::new(it.span.len(), 512, OWN)));
@@ -170,6 +169,13 @@ fn states(view: View<'_>, span: Span) -> impl Iterator<Item = State> {
 fn hole_bytes(view: View<'_>, span: Span) -> usize {
     let holes = view.blocks.ids().filter(|&id| view.blocks.state(id) == State::Hole);
     bytes(holes.filter_map(|id| view.blocks.span(id).overlap(span)))
+}
+
+/// In their order, with each that continues the last made one with it.
+fn joined(spans: impl Iterator<Item = Span>) -> Vec<Span> {
+    let spans = Vec::from_iter(spans);
+    let runs = spans.chunk_by(|last, next| last.end == next.start);
+    runs.map(|run| Span { end: run[run.len() - 1].end, ..run[0] }).collect()
 }
 
 fn bytes(spans: impl IntoIterator<Item = Span>) -> usize {

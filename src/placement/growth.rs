@@ -2,13 +2,12 @@
 
 use super::aliases::{Gathered, has_aliases};
 use super::fill::{Filler, PlanLimits};
-use super::free_blocks::is_oversize;
-use super::plan::{AliasPlan, Conditions, FillPlan, MapPlan, Plan, SearchMode, Target};
+use super::limits::limits;
+use super::plan::{AliasPlan, Conditions, FillPlan, MapPlan, Plan, Target};
 use super::view::View;
-use super::{movable, policy, target};
-use crate::stats::SizeClass;
-use crate::types::{BlockId, PoolPart, Request, SizePool};
-use crate::units::{BLOCK_ALIGN, Span};
+use super::{movable, segments, target};
+use crate::types::Request;
+use crate::units::Span;
 
 /// Whether the request fits under the limits beside what is live.
 pub(crate) fn can_ever_fit(view: View<'_>, Request { pool, len, .. }: Request) -> bool {
@@ -25,22 +24,8 @@ pub(crate) fn plan_growth(
 ) -> Option<Plan> {
     match view.policy.granule() {
         Some(granule) => with_chunks(view, request, conditions, granule),
-        None => idle_segment(view, request).or_else(|| new_segment(view, request, conditions)),
+        None => segments::plan(view, request, conditions),
     }
-}
-
-/// The request's place in a fallback segment that is new to its pool. `None` if the segment's start
-/// is so far from aligned that it doesn't fit.
-pub(crate) fn plan_in_new_segment(
-    view: View<'_>,
-    segment: BlockId,
-    request: Request,
-) -> Option<Target> {
-    let mut target = target::within(view.blocks, segment, request)?;
-    if is_oversize(view, segment) {
-        target.span.end = view.blocks.span(segment).end;
-    }
-    Some(target)
 }
 
 fn with_chunks(
@@ -112,7 +97,6 @@ fn with_alias(
     let (free, granule, offset) = (blocks.free(), limits.granule, gathered.offset);
     let mut filled = None;
     if created > 0 {
-        // Room above the target keeps its chunks in order.
         let Some(hole) = free.holes(request.pool).best_fit(created) else {
             return Some(reserve(view, conditions, created, granule, false));
         };
@@ -177,59 +161,4 @@ fn reserve(
 ) -> Plan {
     let preferred = view.policy.reservation_len(least, conditions.reserved);
     Plan::Reserve { preferred, least, granule, is_alias }
-}
-
-fn limits(view: View<'_>, request: Request, conditions: Conditions, granule: usize) -> PlanLimits {
-    let (Conditions { mode, held, ceiling, .. }, Request { pool, len, .. }) = (conditions, request);
-    let (policy, in_use) = (view.policy, view.in_use() + len);
-    let usual = match pool.class() {
-        SizeClass::Small => 1,
-        SizeClass::Large => policy.chunk_len(view.usage.peaks().live.max(in_use), ceiling),
-    };
-    let usual = usual.min(view.usage.tight_chunk_len().unwrap_or(usize::MAX));
-    let named = view.pools.get(pool.id());
-    let chunk_len = named.map_or(usual, |it| policy::named_chunk_len(usual, len, &it.options));
-    let budget = match mode {
-        SearchMode::LastResort => ceiling,
-        // Slack spares a job calls that repeat. Each new graph would need them all the same.
-        _ if pool.part().is_captured() || mode == SearchMode::CacheFirst => held,
-        // Taking a large chunk for a few small blocks would break that chunk's aliases.
-        _ if pool == SizePool::GENERAL_SMALL => {
-            view.budget(view.usage.peaks().live.max(in_use) + view.slack() / 2, ceiling)
-        }
-        _ => view.budget(in_use, ceiling),
-    };
-    PlanLimits {
-        granule,
-        chunk_len: chunk_len.next_multiple_of(granule),
-        tolerance: policy::size_tolerance(pool.class()),
-        budget: budget.min(policy.short_of(ceiling)),
-        ceiling,
-        allowance: view.pools.allowance(pool.id()),
-        may_move: policy.may_move(),
-        // A chunk that was enlarged for the sake of exports would stick out too far.
-        may_overshoot: policy.settings().chunk_size.is_some()
-            && mode != SearchMode::LastResort
-            && chunk_len <= usual,
-    }
-}
-
-/// A named pool keeps all of a segment that it takes, so that must not be far too large.
-fn idle_segment(View { blocks, pools, .. }: View<'_>, request: Request) -> Option<Plan> {
-    let pool = Some(request.pool).filter(|pool| pool.is_named())?;
-    let most = pools.allowance(pool.id()).min(2 * policy::segment_len(request.padded_len()));
-    let idle = blocks.free().idle(PoolPart::GENERAL.sized(pool.class())).at_least(request.len);
-    let mut segments =
-        idle.take_while(|it| it.len <= most).filter(|it| blocks.fills_reservation(it.id));
-    segments.find_map(|it| target::within(blocks, it.id, request)).map(Plan::TakeSegment)
-}
-
-fn new_segment(view: View<'_>, request: Request, conditions: Conditions) -> Option<Plan> {
-    // The second try is for a segment whose start is not aligned.
-    let padding = if conditions.is_second_try { BLOCK_ALIGN } else { 0 };
-    let least = (request.padded_len() + padding).max(2 * BLOCK_ALIGN);
-    let room = conditions.ceiling.saturating_sub(conditions.held);
-    let room = room.min(view.pools.allowance(request.pool.id()));
-    let usual = (conditions.mode == SearchMode::Usual).then(|| policy::segment_len(least));
-    usual.into_iter().chain([least]).find(|&len| len <= room).map(Plan::AllocateSegment)
 }

@@ -21,17 +21,21 @@ mod free_blocks;
 mod movable;
 
 mod fill;
+mod segments;
+
+mod limits;
 
 mod growth;
 mod trim;
 
 pub(crate) use self::aliases::{in_alias, spare_aliases};
 pub(crate) use self::free_blocks::{in_free_blocks, in_pool, is_plain, sized};
-pub(crate) use self::growth::{can_ever_fit, plan_growth, plan_in_new_segment};
+pub(crate) use self::growth::{can_ever_fit, plan_growth};
 pub(crate) use self::plan::{
     AliasFit, AliasPlan, Conditions, FillPlan, FreeChunk, MapPlan, Plan, SearchMode, Target,
 };
 pub(crate) use self::policy::Policy;
+pub(crate) use self::segments::plan_in_new_segment;
 pub(crate) use self::stream_budget::{
     has_unmovable_cache, in_other_caches, is_wasting, must_use_cache,
 };

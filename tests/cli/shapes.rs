@@ -89,7 +89,7 @@ impl Pattern {
 }
 
 /// Requests of all lengths end in any order, and each has a cache for each of four layers.
-pub fn serving(job: &mut Pattern, requests: usize, room: u64, longest: u64, streams: usize) {
+fn serving(job: &mut Pattern, requests: usize, room: u64, longest: u64, streams: usize) {
     (0..14).for_each(|_| _ = job.take(room / 70));
     let mut running = Vec::new();
     for stream in (0..streams).cycle().take(requests) {
