@@ -46,6 +46,7 @@ pub(super) fn run(choices: &mut Choices<'_>) {
             reserved: WHOLE.len(),
             flags: ChunkFlags::default(),
             is_stream_idle: false,
+            has_fences: choices.flag(),
             is_second_try: false,
         };
         if let Some(target) = placement::in_free_blocks(view, request, mode) {

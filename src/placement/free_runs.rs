@@ -27,13 +27,37 @@ pub(super) struct FreeRuns(pub Vec<FreeRun>);
 impl FreeRuns {
     /// With no stream, only idle blocks are free.
     pub fn find(view: View<'_>, pool: SizePool, stream: Option<StreamId>, wanted: usize) -> Self {
+        Self::around(view, pool, stream, wanted, [0, 0])
+    }
+
+    /// Only those that may hold a whole chunk. `has_fences` is for the stream.
+    pub fn with_chunks(
+        view: View<'_>,
+        pool: SizePool,
+        stream: Option<StreamId>,
+        wanted: usize,
+        has_fences: bool,
+    ) -> Self {
+        // Blocks that differ in their fences don't merge, so a chunk may be in many small ones. One of
+        // those is then a cached one.
+        let is_in_pieces = has_fences || !view.blocks.free().idle(pool).is_empty();
+        let granule = view.policy.granule().unwrap_or(0);
+        Self::around(view, pool, stream, wanted, [if is_in_pieces { 0 } else { granule }, granule])
+    }
+
+    /// `least` is for the cached blocks to start from, and for the idle ones.
+    fn around(
+        view: View<'_>,
+        pool: SizePool,
+        stream: Option<StreamId>,
+        wanted: usize,
+        least: [usize; 2],
+    ) -> Self {
         let (blocks, granule) = (view.blocks, view.policy.granule().unwrap_or(usize::MAX));
-        let cache = stream.map(|stream| blocks.free().cached(pool, stream));
-        let indexes = cache.into_iter().chain([blocks.free().idle(pool)]);
-        // Blocks that differ in their fences don't merge, so a chunk may be in many small ones.
-        let largest =
-            indexes.flat_map(|it| it.at_least(0).rev().take(MOST_BLOCKS + wanted / granule));
-        let mut largest = Vec::from_iter(largest);
+        let cache = stream.map(|stream| blocks.free().cached(pool, stream).at_least(least[0]));
+        let both = cache.into_iter().chain([blocks.free().idle(pool).at_least(least[1])]);
+        let mut largest =
+            Vec::from_iter(both.flat_map(|it| it.rev().take(MOST_BLOCKS + wanted / granule)));
         largest.sort_unstable_by_key(|block| block.start);
 
         let mut runs: Vec<FreeRun> = Vec::with_capacity(largest.len());

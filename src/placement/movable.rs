@@ -35,7 +35,8 @@ pub(super) fn find(
     };
     let (mut found, mut movable) = (Vec::new(), 0);
     for pool in pools.releasable().filter(|pool| !stays(pool)) {
-        let FreeRuns(mut runs) = FreeRuns::find(view, pool, stream, target.missing);
+        let FreeRuns(mut runs) =
+            FreeRuns::with_chunks(view, pool, stream, target.missing, conditions.has_fences);
         runs.sort_by_key(|&run| rank(view, run));
         for run in runs {
             let first = found.len();

@@ -27,6 +27,8 @@ pub(crate) struct Conditions {
     pub flags: ChunkFlags,
     /// Whether the request's stream has finished all its work.
     pub is_stream_idle: bool,
+    /// Whether anything waits behind a fence on that stream.
+    pub has_fences: bool,
     /// Whether the driver has given addresses for this request already.
     pub is_second_try: bool,
 }

@@ -171,6 +171,7 @@ fn ask(
         reserved: executor.backing().ledger.reserved(),
         flags,
         is_stream_idle: can_move && fences::poll(executor, stream)?,
+        has_fences: !executor.streams.queue(stream).is_empty(),
         is_second_try: false,
     })
 }
