@@ -177,7 +177,13 @@ const RULES: &[Rule] = &[
         let blocking = Bench { stream: RawStream::PER_THREAD, ..*b };
         blocking.in_capture(RELAXED, || b.driver.record_event(b.event, RawStream::LEGACY))
     }),
-    ("use it beside a non-blocking one", Works, |b| {
+    ("record on the thread's own stream beside a capture", Works, |b| {
+        b.in_capture(GLOBAL, || {
+            b.driver.is_capturing(RawStream::PER_THREAD)?;
+            b.driver.record_event(b.event, RawStream::PER_THREAD)
+        })
+    }),
+    ("use the legacy stream beside a non-blocking one", Works, |b| {
         b.in_capture(RELAXED, || b.driver.record_event(b.event, RawStream::LEGACY))
     }),
 ];

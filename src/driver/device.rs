@@ -64,6 +64,19 @@ impl Device {
         outcome
     }
 
+    /// [`Self::call`] for calls that every capture mode allows. It saves four calls if the context is
+    /// current already.
+    #[inline]
+    pub(super) fn call_in_any_mode<T>(
+        &self,
+        calls: impl FnOnce(&dyn Driver) -> Outcome<T>,
+    ) -> Outcome<T> {
+        if self.driver.current_context() == Ok(Some(self.context)) {
+            return calls(&*self.driver);
+        }
+        self.call(calls)
+    }
+
     /// Runs someone else's code as [`Self::call`] would, or as it is if the driver won't have that.
     pub fn lend_context(&self, work: impl FnOnce()) {
         let mut work = Some(work);
@@ -80,7 +93,7 @@ impl Device {
     /// left alone where the handle can do without it.
     #[inline]
     pub fn is_capturing(&self, stream: RawStream) -> Outcome<bool> {
-        let ask_in_context = || unless_absent(self.call(|driver| driver.is_capturing(stream)));
+        let ask_in_context = || unless_absent(self.call_in_any_mode(|it| it.is_capturing(stream)));
         match stream {
             RawStream::LEGACY => Ok(false),
             RawStream::PER_THREAD => ask_in_context(),

@@ -52,6 +52,18 @@ impl Event {
         })
     }
 
+    /// Records it again on this thread's default stream, and says whether a capture allowed that. No other
+    /// thread can bring that stream into one, so the stream is asked once, and the event not at all.
+    pub fn record_on_own_stream(&mut self) -> Outcome<bool> {
+        *self.was_seen_passed.get_mut() = false;
+        self.device.call_in_any_mode(|driver| {
+            if is_taken_by_capture(driver, RawStream::PER_THREAD)? {
+                return Ok(false);
+            }
+            driver.record_event(self.raw, RawStream::PER_THREAD).map(|()| true)
+        })
+    }
+
     /// Calls no driver. After a recording, it says whether the stream was idle.
     pub fn was_seen_passed(&self) -> bool {
         self.was_seen_passed.load(Ordering::Acquire)

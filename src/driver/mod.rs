@@ -65,7 +65,7 @@ impl CaptureMode {
 }
 
 /// A `CUstream`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct RawStream(pub usize);
 
 impl RawStream {
@@ -128,6 +128,8 @@ pub(crate) trait Driver: Send + Sync {
     fn push_context(&self, context: RawContext) -> Outcome;
     fn pop_context(&self) -> Outcome;
     /// `None` if the thread has no context.
+    fn current_context(&self) -> Outcome<Option<RawContext>>;
+    /// The device of that context.
     fn current_device(&self) -> Outcome<Option<usize>>;
     /// Whether `device` has a path to the memory of `owner`.
     fn can_access_peer(&self, device: usize, owner: usize) -> Outcome<bool>;

@@ -92,13 +92,15 @@ pub(crate) fn free(heap: &mut Heap, id: BlockId) {
         State::Live(stream)
             if !block.tag.pool.is_named()
                 && !block.tag.is_alias
-                && heap.captures.open().is_empty()
-                && !table.is_thread_bound(stream) =>
+                && heap.captures.open().is_empty() =>
         {
             heap.memory.count_free(block, stream, || table.handle(stream));
             heap.memory.count_completion(block, || table.handle(stream));
             let cached = fences::newly_cached(heap, stream);
             heap.memory.blocks.deactivate(block, cached);
+            if heap.streams.table.is_thread_bound(stream) {
+                heap.streams.note_dependency(stream);
+            }
             stream_life::leave(heap, stream);
         }
         _ => free_after(heap, id, Vec::new()),

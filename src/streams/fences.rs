@@ -99,9 +99,10 @@ impl<T> StreamFences<T> {
         self.invalidate_barrier();
         let Some(key) = self.table.key(id).filter(|key| key.is_thread_bound()) else { return };
         let last_event = &mut self.waiting[id.0 as usize].last_event;
-        let old = last_event.take();
-        if key.is_here() {
-            *last_event = self.events.record(old, key.raw).ok().flatten();
+        if !key.is_here() {
+            *last_event = None;
+        } else if last_event.as_mut().is_none_or(|it| it.record_on_own_stream() != Ok(true)) {
+            *last_event = self.events.record(None, key.raw).ok().flatten();
         }
     }
 

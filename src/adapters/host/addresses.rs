@@ -75,7 +75,7 @@ impl Hosted {
     #[inline]
     fn allocate_cached(&self, bytes: usize, raw: RawStream) -> Option<u64> {
         let device = self.open_device();
-        if raw == RawStream::PER_THREAD || !(1..=device.total_bytes).contains(&bytes) {
+        if !(1..=device.total_bytes).contains(&bytes) {
             return None;
         }
         let key = StreamKey::here(raw);

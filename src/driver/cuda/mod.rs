@@ -161,6 +161,13 @@ impl Driver for Cuda {
         unsafe { self.0.cuCtxPopCurrent(&mut ptr::null_mut()) }
     }
 
+    fn current_context(&self) -> Outcome<Option<RawContext>> {
+        let mut context = ptr::null_mut();
+        // SAFETY: writes to a local.
+        unsafe { self.0.cuCtxGetCurrent(&mut context) }?;
+        Ok((!context.is_null()).then_some(RawContext(context as usize)))
+    }
+
     fn current_device(&self) -> Outcome<Option<usize>> {
         let mut device = 0;
         // SAFETY: writes to a local.

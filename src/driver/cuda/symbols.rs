@@ -79,6 +79,7 @@ functions! {
     cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     cuCtxPushCurrent as "cuCtxPushCurrent_v2" (context: CUcontext);
     cuCtxPopCurrent as "cuCtxPopCurrent_v2" (context: *mut CUcontext);
+    cuCtxGetCurrent(context: *mut CUcontext);
     cuCtxSynchronize();
     cuCtxGetDevice(device: *mut CUdevice);
     cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, owner: CUdevice);

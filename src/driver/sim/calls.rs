@@ -186,6 +186,10 @@ impl Driver for SimDriver {
         })
     }
 
+    fn current_context(&self) -> Outcome<Option<RawContext>> {
+        self.call(Calls::CONTEXT, "cuCtxGetCurrent", |it| Ok(it.current_device().map(RawContext)))
+    }
+
     fn current_device(&self) -> Outcome<Option<usize>> {
         self.call(Calls::CONTEXT, "cuCtxGetDevice", |state| Ok(state.current_device()))
     }
