@@ -5,8 +5,8 @@
 
 use std::cmp::Reverse;
 
-use super::free_runs::{FreeRuns, is_idle};
-use super::plan::{AliasFit, Conditions, SearchMode, Target};
+use super::free_runs::{Edge, FreeRuns, chunks_in, head, is_idle, tail};
+use super::plan::{AliasFit, Conditions, FreeChunk, SearchMode, Target};
 use super::view::View;
 use crate::stats::SizeClass;
 use crate::tables::State;
@@ -33,17 +33,17 @@ pub(crate) fn in_alias(view: View<'_>, request: Request, mode: SearchMode) -> Op
     let (Request { pool, stream, len, .. }, aliases) = (request, view.aliases);
     let most = MOST_EXCESS * (len + view.policy.largest_chunk());
     let sized = aliases.at_least(len).take_while(|&id| aliases[id].span.len() <= most);
-    let mut sized = sized.filter(|_| has_aliases(view, pool)).peekable();
-    sized.peek()?;
+    let mut sized = Vec::from_iter(sized.map(|id| (aliases[id].serial, id)));
+    if sized.is_empty() || !has_aliases(view, pool) {
+        return None;
+    }
+    sized.sort_unstable();
     let runs = FreeRuns::find(view, pool, Some(stream), len);
     let is_allowed = |fit: &AliasFit| {
         let mut blocks = fit.pieces.iter().flat_map(|it| view.blocks.covering(it.near, it.span));
         mode != SearchMode::CacheFirst || blocks.all(|id| view.blocks.state(id) != State::Idle)
     };
-    sized
-        .filter_map(|id| fit(view, &runs, id, request))
-        .filter(is_allowed)
-        .min_by_key(|it| aliases[it.id].serial)
+    sized.into_iter().filter_map(|(_, id)| fit(view, &runs, id, request)).find(is_allowed)
 }
 
 /// The aliases to give up: those that are broken, and the longest unused if there are too many.
@@ -78,24 +78,20 @@ impl Gathered {
         Conditions { mode, flags, .. }: Conditions,
     ) -> Self {
         // The driver may have come to refuse other flags.
-        let suits =
-            |chunk: Span| view.chunks.within(chunk).all(|id| view.chunks[id].has_flags(flags));
+        let suits = |chunk: FreeChunk| view.chunks[chunk.id].has_flags(flags);
         let runs = FreeRuns::find(view, request.pool, Some(request.stream), request.len);
-        let tails = runs.0.iter().filter_map(|run| run.tail(view)).filter(|it| suits(it.0));
-        let tails = tails.filter(|&(_, len)| request.align == BLOCK_ALIGN && len < request.len);
-        let tail = tails.max_by_key(|&(chunk, len)| (len, Reverse(chunk)));
-        let heads = runs.0.iter().filter_map(|run| run.head(view)).filter(|it| suits(it.0));
-        let heads = heads.filter(|&(chunk, _)| tail.is_none_or(|(first, _)| first != chunk));
-        let mut heads = Vec::from_iter(heads.map(|(chunk, len)| (len, chunk)));
+        let tails = runs.0.iter().filter_map(|&run| tail(view, run)).filter(|it| suits(it.chunk));
+        let tails = tails.filter(|it| request.align == BLOCK_ALIGN && it.len < request.len);
+        let tail = tails.max_by_key(|it| (it.len, Reverse(it.chunk.span)));
+        let is_apart = |it: &Edge| tail.is_none_or(|first| first.chunk.id != it.chunk.id);
+        let heads = runs.0.iter().filter_map(|&run| head(view, run)).filter(is_apart);
+        let heads = heads.filter(|it| suits(it.chunk)).map(|it| (it.len, it.chunk.span));
+        let mut heads = Vec::from_iter(heads);
         heads.sort_unstable();
 
         let (mut by_size, mut whole, mut seen) = (runs.0.clone(), Vec::new(), 0);
         by_size.sort_by_key(|run| Reverse(run.span.len()));
-        for chunk in by_size
-            .iter()
-            .flat_map(|run| run.chunks(view))
-            .filter(|it| view.chunks[it.id].has_flags(flags))
-        {
+        for chunk in by_size.iter().flat_map(|&run| chunks_in(view, run)).filter(|&it| suits(it)) {
             whole.push((mode == SearchMode::CacheFirst && is_idle(view, chunk), chunk.span));
             seen += chunk.span.len();
             if seen >= CHOICE * request.len && mode != SearchMode::CacheFirst {
@@ -104,7 +100,7 @@ impl Gathered {
         }
         whole.sort_by_key(|&(is_last, chunk)| (is_last, Reverse(chunk.len())));
 
-        let (mut left, mut chunks) = (request.len - tail.map_or(0, |(_, len)| len), Vec::new());
+        let (mut left, mut chunks) = (request.len - tail.map_or(0, |it| it.len), Vec::new());
         for (index, &(is_last, chunk)) in whole.iter().enumerate() {
             if left <= heads.last().map_or(0, |&(len, _)| len) {
                 break;
@@ -119,8 +115,14 @@ impl Gathered {
         // Neighbours in their order make one piece. Only the last may be used in part.
         let in_full = chunks.len().saturating_sub(usize::from(left == 0));
         chunks[..in_full].sort_unstable();
-        chunks.splice(..0, tail.map(|(chunk, _)| chunk));
-        Self { runs, chunks, offset: tail.map_or(0, |(chunk, len)| chunk.len() - len), left, heads }
+        chunks.splice(..0, tail.map(|it| it.chunk.span));
+        Self {
+            runs,
+            chunks,
+            offset: tail.map_or(0, |it| it.chunk.span.len() - it.len),
+            left,
+            heads,
+        }
     }
 
     /// The bytes that must come from new chunks.
@@ -144,7 +146,7 @@ impl Gathered {
         }
         let piece = |span: Span| match hole.filter(|_| is_new(span, new)) {
             Some(hole) => Some(Target { span, missing: span.len(), ..hole }),
-            None => Some(self.runs.at(span.start)?.piece(span)),
+            None => self.runs.piece(span),
         };
         let pieces = pieces(self.chunks.iter().copied(), self.offset, len, piece)?;
         Some((self.chunks, pieces))
@@ -164,8 +166,7 @@ fn fit(view: View<'_>, runs: &FreeRuns, id: AliasId, request: Request) -> Option
     if !(span.start < first.span.end && first.span.end <= span.end && span.end <= alias.span.end) {
         return None;
     }
-    let piece =
-        |it: Span| runs.at(it.start).filter(|run| it.end <= run.span.end).map(|run| run.piece(it));
+    let piece = |it| runs.piece(it);
     let chunks = alias.slots.iter().map(|slot| view.chunks[slot.chunk].span);
     Some(AliasFit {
         id,

@@ -4,8 +4,8 @@ use std::iter::successors;
 
 use super::plan::{FreeChunk, Target};
 use super::view::View;
-use crate::tables::State;
-use crate::types::{BlockId, SizePool, StreamId};
+use crate::tables::{Run, State};
+use crate::types::{SizePool, StreamId};
 use crate::units::{Address, Span};
 
 /// Runs are sought around the largest free blocks of each index: this many, and one more for each
@@ -13,16 +13,15 @@ use crate::units::{Address, Span};
 /// releases the rest once they are idle.
 const MOST_BLOCKS: usize = 256;
 
-/// Free blocks side by side, all of which one stream may use.
-#[derive(Clone, Copy)]
-pub(super) struct FreeRun {
-    pub lowest: BlockId,
-    pub highest: BlockId,
-    pub span: Span,
-}
+/// Each is free blocks side by side, all of which one stream may use. Lowest first.
+pub(super) struct FreeRuns(pub Vec<Run>);
 
-/// Lowest first.
-pub(super) struct FreeRuns(pub Vec<FreeRun>);
+/// The free end of a chunk that is partly used.
+#[derive(Clone, Copy)]
+pub(super) struct Edge {
+    pub chunk: FreeChunk,
+    pub len: usize,
+}
 
 impl FreeRuns {
     /// With no stream, only idle blocks are free.
@@ -60,57 +59,56 @@ impl FreeRuns {
             Vec::from_iter(both.flat_map(|it| it.rev().take(MOST_BLOCKS + wanted / granule)));
         largest.sort_unstable_by_key(|block| block.start);
 
-        let mut runs: Vec<FreeRun> = Vec::with_capacity(largest.len());
+        let mut runs: Vec<Run> = Vec::with_capacity(largest.len());
         for block in largest {
             if runs.last().is_none_or(|last| last.span.end <= block.start) {
-                let run = blocks.run_around(block.id, usize::MAX, |it| it.is_free_for(stream));
-                runs.push(FreeRun { lowest: run.lowest, highest: run.highest, span: run.span });
+                runs.push(blocks.run_around(block.id, usize::MAX, |it| it.is_free_for(stream)));
             }
         }
         Self(runs)
     }
 
-    pub fn at(&self, address: Address) -> Option<FreeRun> {
+    pub fn at(&self, address: Address) -> Option<Run> {
         let run = self.0.get(self.0.partition_point(|run| run.span.end <= address))?;
         Some(*run).filter(|run| run.span.start <= address)
     }
+
+    /// `None` unless all of it is free.
+    pub fn piece(&self, span: Span) -> Option<Target> {
+        let run = self.at(span.start).filter(|run| span.end <= run.span.end)?;
+        Some(Target { near: run.lowest, span, missing: 0 })
+    }
 }
 
-impl FreeRun {
-    pub fn piece(self, span: Span) -> Target {
-        Target { near: self.lowest, span, missing: 0 }
-    }
+/// The chunks that lie wholly inside a run, lowest first.
+pub(super) fn chunks_in(view: View<'_>, run: Run) -> impl Iterator<Item = FreeChunk> {
+    let next = move |it: &FreeChunk| {
+        (it.span.end < run.span.end).then(|| chunk_at(view, run, it.span.end))
+    };
+    successors(Some(chunk_at(view, run, run.span.start)), next)
+        .filter(move |chunk| run.span.contains(chunk.span))
+}
 
-    /// Those that lie wholly inside it, lowest first.
-    pub fn chunks(self, view: View<'_>) -> impl Iterator<Item = FreeChunk> {
-        let next = move |it: &FreeChunk| {
-            (it.span.end < self.span.end).then(|| self.chunk_at(view, it.span.end))
-        };
-        successors(Some(self.chunk_at(view, self.span.start)), next)
-            .filter(move |chunk| self.span.contains(chunk.span))
-    }
+/// In the chunk that the run starts inside and leaves.
+pub(super) fn tail(view: View<'_>, run @ Run { span, .. }: Run) -> Option<Edge> {
+    let chunk = chunk_at(view, run, span.start);
+    (chunk.span.start < span.start && chunk.span.end <= span.end)
+        .then(|| Edge { chunk, len: chunk.span.end - span.start })
+}
 
-    /// The chunk that the run starts inside and leaves, with the bytes that it has there.
-    pub fn tail(self, view: View<'_>) -> Option<(Span, usize)> {
-        let chunk = self.chunk_at(view, self.span.start).span;
-        (chunk.start < self.span.start && chunk.end <= self.span.end)
-            .then(|| (chunk, chunk.end - self.span.start))
-    }
-
-    /// The chunk that the run enters and ends inside, with the bytes that it has there.
-    pub fn head(self, view: View<'_>) -> Option<(Span, usize)> {
-        let chunk = self.chunk_at(view, self.span.end - 1).span;
-        (self.span.start <= chunk.start && self.span.end < chunk.end)
-            .then(|| (chunk, self.span.end - chunk.start))
-    }
-
-    fn chunk_at(self, View { blocks, chunks, .. }: View<'_>, address: Address) -> FreeChunk {
-        let id = chunks.at(blocks.tag(self.lowest).reservation, address);
-        FreeChunk { id, span: chunks[id].span, near: self.lowest }
-    }
+/// In the chunk that the run enters and ends inside.
+pub(super) fn head(view: View<'_>, run @ Run { span, .. }: Run) -> Option<Edge> {
+    let chunk = chunk_at(view, run, span.end - 1);
+    (span.start <= chunk.span.start && span.end < chunk.span.end)
+        .then(|| Edge { chunk, len: span.end - chunk.span.start })
 }
 
 /// Whether no work at all may use the chunk.
 pub(super) fn is_idle(View { blocks, .. }: View<'_>, chunk: FreeChunk) -> bool {
     blocks.covering(chunk.near, chunk.span).all(|id| blocks.state(id) == State::Idle)
+}
+
+fn chunk_at(View { blocks, chunks, .. }: View<'_>, run: Run, address: Address) -> FreeChunk {
+    let id = chunks.at(blocks.tag(run.lowest).reservation, address);
+    FreeChunk { id, span: chunks[id].span, near: run.lowest }
 }

@@ -64,7 +64,7 @@ fn find_target(
     granule: usize,
 ) -> Option<Target> {
     let best = target::find(view.blocks, request, conditions.mode)?;
-    let peak = view.usage.peaks().live.max(view.in_use() + request.len);
+    let peak = view.peak_with(request.len);
     let is_roomy = conditions.held + best.missing <= peak + view.slack() / 2;
     if !is_roomy
         || !request.len.is_multiple_of(granule)

@@ -14,10 +14,10 @@ pub(super) fn limits(
     granule: usize,
 ) -> PlanLimits {
     let (Conditions { mode, held, ceiling, .. }, Request { pool, len, .. }) = (conditions, request);
-    let (policy, in_use) = (view.policy, view.in_use() + len);
+    let (policy, peak) = (view.policy, view.peak_with(len));
     let usual = match pool.class() {
         SizeClass::Small => 1,
-        SizeClass::Large => policy.chunk_len(view.usage.peaks().live.max(in_use), ceiling),
+        SizeClass::Large => policy.chunk_len(peak, ceiling),
     };
     let usual = usual.min(view.usage.tight_chunk_len().unwrap_or(usize::MAX));
     let named = view.pools.get(pool.id());
@@ -27,10 +27,8 @@ pub(super) fn limits(
         // Slack spares a job calls that repeat. Each new graph would need them all the same.
         _ if pool.part().is_captured() || mode == SearchMode::CacheFirst => held,
         // Taking a large chunk for a few small blocks would break that chunk's aliases.
-        _ if pool == SizePool::GENERAL_SMALL => {
-            view.budget(view.usage.peaks().live.max(in_use) + view.slack() / 2, ceiling)
-        }
-        _ => view.budget(in_use, ceiling),
+        _ if pool == SizePool::GENERAL_SMALL => view.budget(peak + view.slack() / 2, ceiling),
+        _ => view.budget(peak, ceiling),
     };
     PlanLimits {
         granule,

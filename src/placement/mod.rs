@@ -13,7 +13,6 @@ mod view;
 mod free_runs;
 
 mod aliases;
-mod stream_budget;
 mod target;
 mod tight_room;
 
@@ -22,6 +21,7 @@ mod movable;
 
 mod fill;
 mod segments;
+mod stream_budget;
 
 mod limits;
 

@@ -1,10 +1,15 @@
 //! Finding the chunks that a request may take from elsewhere.
 
 use super::aliases::has_aliases;
-use super::free_runs::{FreeRun, FreeRuns, is_idle};
+use super::free_runs::{FreeRuns, chunks_in, is_idle};
 use super::plan::{Conditions, FreeChunk, Target};
 use super::view::View;
+use crate::tables::Run;
 use crate::types::{BlockId, Request, SizePool};
+
+/// A miss looks at this many pools with free chunks, and one more for each granule that it lacks. A
+/// shortage releases the chunks of the rest.
+pub(super) const MOST_POOLS: usize = 16;
 
 /// All that a plan needs to know of a chunk that has no work on it but the requesting stream's.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,13 +39,13 @@ pub(super) fn find(
             || is_spared(view, pool, request, conditions)
     };
     let (mut found, mut movable) = (Vec::new(), 0);
-    for pool in pools.releasable().filter(|pool| !stays(pool)) {
+    for pool in sources(view, request, target).into_iter().filter(|pool| !stays(pool)) {
         let FreeRuns(mut runs) =
             FreeRuns::with_chunks(view, pool, stream, target.missing, conditions.has_fences);
         runs.sort_by_key(|&run| rank(view, run));
         for run in runs {
             let first = found.len();
-            for chunk in run.chunks(view).filter(|it| it.span.overlap(target.span).is_none()) {
+            for chunk in chunks_in(view, run).filter(|it| it.span.overlap(target.span).is_none()) {
                 let traits = ChunkTraits {
                     len: chunk.span.len(),
                     is_busy: !conditions.is_stream_idle && !is_idle(view, chunk),
@@ -64,19 +69,33 @@ pub(super) fn find(
     found
 }
 
+/// The pools to look at. The request's own is always among them.
+fn sources(
+    View { pools, policy, .. }: View<'_>,
+    request: Request,
+    target: Target,
+) -> Vec<SizePool> {
+    let most = MOST_POOLS + target.missing / policy.granule().unwrap_or(usize::MAX);
+    let mut sources = Vec::from_iter(pools.releasable().take(most));
+    for own in request.pool.part().size_pools() {
+        if pools.can_release(own.part()) && !sources.contains(&own) {
+            sources.push(own);
+        }
+    }
+    sources
+}
+
 /// Small and large blocks would take the same few chunks from each other at every step. So while
 /// there is room, the general small pool keeps as much as the slack.
 fn is_spared(view: View<'_>, pool: SizePool, request: Request, conditions: Conditions) -> bool {
-    let free = view.blocks.free();
-    let bytes = free.idle(pool).bytes() + free.cached(pool, request.stream).bytes();
     [pool, request.pool] == [SizePool::GENERAL_SMALL, SizePool::GENERAL_LARGE]
-        && bytes <= view.slack()
+        && view.free_bytes(pool, request.stream) <= view.slack()
         && conditions.held + request.len + view.slack() <= view.policy.short_of(conditions.ceiling)
 }
 
 /// Lowest first. Each hole makes two more edges for memory to be stranded at, so the best chunks
 /// to take close a hole, the next best widen one, and the rest open as few as they can.
-fn rank(view: View<'_>, run: FreeRun) -> (u8, usize) {
+fn rank(view: View<'_>, run: Run) -> (u8, usize) {
     match open_ends(view, run) {
         [true, true] => (0, run.span.len()),
         [true, false] | [false, true] => (1, run.span.len()),
@@ -85,7 +104,7 @@ fn rank(view: View<'_>, run: FreeRun) -> (u8, usize) {
 }
 
 /// Whether there is no memory next to the run, below and above.
-fn open_ends(View { blocks, .. }: View<'_>, run: FreeRun) -> [bool; 2] {
+fn open_ends(View { blocks, .. }: View<'_>, run: Run) -> [bool; 2] {
     let lacks_memory = |id: Option<BlockId>| id.is_none_or(|id| !blocks.state(id).has_memory());
     [blocks.below(run.lowest), blocks.above(run.highest)].map(lacks_memory)
 }

@@ -5,14 +5,12 @@
 //! the rule that holds the whole allocator: past its own peak, it gathers what it has before it takes
 //! more.
 
+use super::movable::MOST_POOLS;
 use super::usage::{Peaks, StreamUsage};
 use super::view::View;
 use crate::size_index::Entry;
 use crate::types::{BlockId, Request, SizePool, StreamId};
 use crate::units::Span;
-
-/// A miss looks at the caches of no more pools than this.
-const MOST_POOLS: usize = 16;
 
 /// Whether the request must make do with its stream's cache, as far as that goes.
 pub(crate) fn must_use_cache(view: View<'_>, request: Request) -> bool {

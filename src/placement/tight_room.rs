@@ -3,7 +3,7 @@
 //! Each block that ends inside a free chunk can strand the rest of that. So from then on, free chunks
 //! that are too large for the room are given up, and smaller ones take their place.
 
-use super::free_runs::FreeRuns;
+use super::free_runs::{FreeRuns, chunks_in};
 use super::plan::{Conditions, FreeChunk};
 use super::view::View;
 use crate::size_index::Entry;
@@ -15,7 +15,7 @@ pub(crate) fn tight_chunk_len(
     request: Request,
     conditions: Conditions,
 ) -> Option<usize> {
-    let peak = view.usage.peaks().live.max(view.in_use() + request.len);
+    let peak = view.peak_with(request.len);
     let room = conditions.ceiling.saturating_sub(peak);
     let is_tight =
         view.usage.peaks().held > peak + room / 4 && view.policy.settings().chunk_size.is_none();
@@ -41,7 +41,7 @@ pub(crate) fn oversize_chunks(view: View<'_>, request: Request, is_idle: bool) -
     let Some(most) = view.usage.tight_chunk_len() else { return Vec::new() };
     let FreeRuns(runs) =
         FreeRuns::find(view, request.pool, is_idle.then_some(request.stream), request.len);
-    let chunks = runs.into_iter().flat_map(|run| run.chunks(view));
+    let chunks = runs.into_iter().flat_map(|run| chunks_in(view, run));
     chunks.filter(|chunk| is_oversize(chunk.span.len(), most)).collect()
 }
 

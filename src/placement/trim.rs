@@ -36,9 +36,8 @@ pub(crate) fn plan_trim(
 /// is growing keeps its own, as does one with no more free than the slack, and the general large pool
 /// until nearly all has been freed.
 pub(crate) fn pools_with_garbage(view: View<'_>, request: Request) -> Vec<SizePool> {
-    let free = view.blocks.free();
     let has_garbage = |&pool: &SizePool| {
-        let bytes = free.idle(pool).bytes() + free.cached(pool, request.stream).bytes();
+        let bytes = view.free_bytes(pool, request.stream);
         let is_in_use =
             pool == request.pool || pool == SizePool::GENERAL_LARGE && !view.usage.has_shrunk();
         view.policy.granule().is_none() || !is_in_use && bytes > view.slack()

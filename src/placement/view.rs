@@ -3,6 +3,7 @@
 use super::policy::Policy;
 use super::usage::Usage;
 use crate::tables::{AliasTable, BlockMap, ChunkTable, PoolTable};
+use crate::types::{SizePool, StreamId};
 
 #[derive(Clone, Copy)]
 pub(crate) struct View<'a> {
@@ -18,6 +19,16 @@ impl View<'_> {
     /// What no move could put to another use: live blocks, and what is kept in place.
     pub fn in_use(self) -> usize {
         self.usage.live() + self.pools.kept().free()
+    }
+
+    /// The peak of that, once `len` more bytes are live.
+    pub(super) fn peak_with(self, len: usize) -> usize {
+        self.usage.peaks().live.max(self.in_use() + len)
+    }
+
+    /// What the stream may use of the pool.
+    pub(super) fn free_bytes(self, pool: SizePool, stream: StreamId) -> usize {
+        self.blocks.free().idle(pool).bytes() + self.blocks.free().cached(pool, stream).bytes()
     }
 
     /// The idle memory that may be held to spare driver calls.

@@ -7,6 +7,7 @@
 mod sorted_set;
 
 use std::mem;
+use std::ops::Range;
 
 use self::sorted_set::SortedSet;
 use crate::interval_map::IntervalId;
@@ -146,13 +147,11 @@ impl SizeIndex {
 
     /// The entries of `len` bytes or more, smallest first.
     pub fn at_least(&self, len: usize) -> impl DoubleEndedIterator<Item = Entry> {
-        (bin_of(len)..self.bins.len())
-            .filter(|number| self.used[number / 64] & (1 << (number % 64)) != 0)
-            .flat_map(move |number| {
-                let Bin { least, others } = &self.bins[number];
-                let least = Some(least).filter(|least| least.len >= len);
-                least.into_iter().chain(others.from(Entry::least(len))).copied()
-            })
+        UsedBins { index: self, numbers: bin_of(len)..self.bins.len() }.flat_map(move |number| {
+            let Bin { least, others } = &self.bins[number];
+            let least = Some(least).filter(|least| least.len >= len);
+            least.into_iter().chain(others.from(Entry::least(len))).copied()
+        })
     }
 
     /// The first bin in use from `number` on.
@@ -167,9 +166,46 @@ impl SizeIndex {
         Some(word * 64 + bits.trailing_zeros() as usize)
     }
 
+    /// The last bin in use below `end`.
+    fn last_used(&self, end: usize) -> Option<usize> {
+        let last = end.checked_sub(1)?;
+        let mut word = last / 64;
+        let mut bits = self.used[word] & (!0 >> (63 - last % 64));
+        while bits == 0 {
+            word = word.checked_sub(1)?;
+            bits = self.used[word];
+        }
+        Some(word * 64 + bits.ilog2() as usize)
+    }
+
     #[cold]
     fn add_bins(&mut self, count: usize) {
         self.bins.resize_with(count, || Bin { least: Entry::least(0), others: SortedSet::new() });
+    }
+}
+
+/// Those of `numbers` whose bins have an entry.
+struct UsedBins<'a> {
+    index: &'a SizeIndex,
+    numbers: Range<usize>,
+}
+
+impl Iterator for UsedBins<'_> {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        let number =
+            self.index.next_used(self.numbers.start).filter(|&it| it < self.numbers.end)?;
+        self.numbers.start = number + 1;
+        Some(number)
+    }
+}
+
+impl DoubleEndedIterator for UsedBins<'_> {
+    fn next_back(&mut self) -> Option<usize> {
+        self.numbers.end =
+            self.index.last_used(self.numbers.end).filter(|&it| it >= self.numbers.start)?;
+        Some(self.numbers.end)
     }
 }
 

@@ -6,7 +6,7 @@ use crate::driver::RawStream;
 use crate::sync::thread_local;
 
 /// A handle, and for the per-thread default stream the thread too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct StreamKey {
     pub raw: RawStream,
     thread: Option<ThreadKey>,
@@ -53,7 +53,7 @@ impl StreamKey {
 }
 
 /// Unlike std's, it can be had at every moment of a thread's life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ThreadKey(u64);
 
 impl ThreadKey {

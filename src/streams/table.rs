@@ -1,6 +1,6 @@
 //! The streams that the allocator knows: their handles, and who keeps them open.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
 
@@ -24,7 +24,7 @@ struct Slot {
 #[derive(Default)]
 pub(crate) struct StreamTable {
     slots: Vec<Slot>,
-    open: HashMap<StreamKey, StreamId>,
+    open: BTreeMap<StreamKey, StreamId>,
     watched: Vec<StreamId>,
     last_found: StreamId,
 }

@@ -98,6 +98,7 @@ impl BlockInfo {
 }
 
 /// Neighbouring blocks.
+#[derive(Clone, Copy)]
 pub(crate) struct Run {
     pub lowest: BlockId,
     pub highest: BlockId,

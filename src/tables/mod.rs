@@ -21,7 +21,7 @@ pub(crate) use self::capture_table::{Capture, CaptureTable};
 pub(crate) use self::chunk_table::{Chunk, ChunkTable, Physical};
 pub(crate) use self::epochs::Epochs;
 pub(crate) use self::holds::Holds;
-pub(crate) use self::layout::{BlockInfo, BlockTag, Layout, State};
+pub(crate) use self::layout::{BlockInfo, BlockTag, Layout, Run, State};
 pub(crate) use self::pool_table::{PoolBytes, PoolTable};
 pub(crate) use self::recorder::Recorder;
 pub(crate) use self::workspaces::{CublasHandle, Workspaces};

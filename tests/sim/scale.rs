@@ -1,4 +1,4 @@
-//! Idle streams cost a miss few driver calls, or none.
+//! Idle streams and pools cost a miss little, and the per-thread stream costs a pair few calls.
 
 use cuvmm::Backend;
 
@@ -45,4 +45,45 @@ fn a_shortage_gets_its_barrier_however_many_streams_there_are() {
         rig.cycle(10 * MIB, lane);
     }
     assert_eq!(rig.peak(), 10 * MIB);
+}
+
+#[test]
+fn a_pool_at_its_limit_finds_its_own_chunks_behind_many_other_pools() {
+    let rig = Rig::on(Backend::Vmm);
+    let lane = rig.lane();
+    let pools = Vec::from_iter((0..60).map(|_| rig.pool("many").limit(4 * MIB).build().unwrap()));
+    let blocks = Vec::from_iter(pools.iter().map(|it| it.allocate(4 * MIB, &lane.stream).unwrap()));
+    lane.queue.write(blocks[0].address(), 1, 0);
+    blocks.into_iter().for_each(|block| rig.free(block).unwrap());
+
+    let _small = pools[59].allocate(MIB, &lane.stream).unwrap();
+    assert_eq!((rig.peak(), rig.sim.ledger().waits), (240 * MIB, 0));
+}
+
+#[test]
+fn a_pair_on_the_per_thread_stream_makes_five_calls_in_its_own_context() {
+    let rig = Rig::on(Backend::Vmm);
+    let lane = rig.thread_lane();
+    let pair = || rig.free(rig.allocate(MIB, &lane.stream).unwrap()).unwrap();
+    pair();
+    let calls = rig.sim.with_context(0, || {
+        let before = rig.all_calls();
+        pair();
+        rig.all_calls() - before
+    });
+    assert_eq!(calls.unwrap(), 5);
+}
+
+#[test]
+fn a_free_on_the_per_thread_stream_renews_an_event_that_had_passed() {
+    let rig = Rig::on(Backend::Vmm);
+    let (lane, other) = (rig.thread_lane(), || elsewhere(|| rig.take(GIB, &rig.lane()).address()));
+    rig.cycle(GIB, &lane);
+    rig.cycle(GIB, &lane);
+    rig.sim.finish_all();
+    other();
+    let busy = rig.sim.with_context(0, || rig.cycle(GIB, &lane)).unwrap();
+    assert_ne!(other(), busy);
+    rig.sim.finish_all();
+    assert_eq!(other(), busy);
 }
