@@ -26,6 +26,13 @@ def run_in_step(job: str, processes: list[ProcessPoolExecutor]) -> list[Run]:
     return [process.submit(worker.finish).result() for process in processes]
 
 
+def limit_to_peak(job: str, process: ProcessPoolExecutor, spare: float) -> None:
+    """Runs the job once with no limit, to learn its peak."""
+    process.submit(worker.set_limit, None).result()
+    [run] = run_in_step(job, [process])
+    process.submit(worker.set_limit, run.requested * (1 + spare / 100)).result()
+
+
 def print_table(title: str, heads: list[str], rows: dict[str, list[str]]) -> None:
     print(f"\n{title}\n\n| job | {' | '.join(heads)} |\n|---|{'--:|' * len(heads)}")
     for job, cells in rows.items():
@@ -73,6 +80,9 @@ def main() -> None:
     )
     parser.add_argument("--graphs", action="store_true", help="the two compiled jobs, with --pair")
     parser.add_argument("--exact", action="store_true", help="with deterministic kernels")
+    parser.add_argument(
+        "--spare", type=float, metavar="PERCENT", help="limit cuvmm to this much over a job's peak"
+    )
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -93,6 +103,8 @@ def main() -> None:
     runs: dict[str, dict[str, list[Run]]] = {}
     for job in arguments.jobs or known:
         runs[job] = {name: [] for name in allocators}
+        if arguments.spare is not None:
+            limit_to_peak(job, processes["cuvmm"], arguments.spare)
         for turn in range(arguments.rounds):
             order = allocators[::-1] if turn % 2 else allocators
             for group in [order] if arguments.pair else [[name] for name in order]:

@@ -52,6 +52,13 @@ def start(allocator: str, is_exact: bool, has_graphs: bool) -> list[str]:
     return list(GRAPH_JOBS if has_graphs else JOBS)
 
 
+def set_limit(limit: float | None) -> None:
+    import torch
+
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(1.0 if limit is None else min(limit / total, 1.0))
+
+
 def begin(job: str) -> None:
     import torch
 

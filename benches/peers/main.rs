@@ -99,10 +99,10 @@ impl Field {
         let sum = |worker: usize| rows().map(|(_, row)| row.0[worker][0]).sum();
         print_row("all", 0, (0..self.workers.len()).map(sum));
 
-        self.print_head("waste, MiB", &["requested peak", "1% + 96 MiB"]);
+        self.print_head("waste, MiB", &["requested peak", "0.75% + 64 MiB"]);
         for ((name, trace), row) in rows() {
             let peak = (requested_peak(trace) / MIB) as f64;
-            print_row(name, 0, row.column(1).into_iter().chain([peak, peak / 100.0 + 96.0]));
+            print_row(name, 0, row.column(1).into_iter().chain([peak, peak * 0.0075 + 64.0]));
         }
         Ok(())
     }
@@ -126,6 +126,10 @@ impl Field {
         let row = self.take("overtake", 5)?;
         print_row("a growth by 8 GiB", 0, row.column(0));
         print_row("the longest cached pair meanwhile", 0, row.column(1));
+        self.print_head("ns a pair", &[]);
+        print_row("on a stream", 0, self.take("pairs 0", ROUNDS)?.column(0));
+        let row = self.take(&format!("pairs {}", worker::PER_THREAD), ROUNDS)?;
+        print_row("on the per-thread default stream", 0, row.column(0));
         Ok(())
     }
 

@@ -96,6 +96,16 @@ impl<C: Contender> Bench<C> {
         })
     }
 
+    /// The ns of one pair on this thread.
+    pub fn pairs(&self, stream: usize) -> Vec<f64> {
+        self.pair(MIB, stream);
+        let start = Instant::now();
+        let batches = (0..).take_while(|_| start.elapsed() < Duration::from_millis(100));
+        let batch = |_| (0..256).map(|turn| self.pair(4096 + 512 * (turn % 64), stream)).count();
+        let pairs: usize = batches.map(batch).sum();
+        vec![start.elapsed().as_secs_f64() * 1e9 / pairs as f64]
+    }
+
     /// A growth by 8 GiB, and the longest cached pair on another thread meanwhile, both in µs.
     pub fn overtake(&self) -> Result<Vec<f64>> {
         // Its neighbour keeps the cached memory from being given to the growth.

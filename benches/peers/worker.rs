@@ -14,7 +14,8 @@ use crate::contenders::{Contender, DriverPool, Loaded, Plain, Rust};
 use crate::measures::Bench;
 use crate::{Result, traces};
 
-const STREAMS: usize = 16;
+/// The place of the per-thread default stream, which comes after the others.
+pub const PER_THREAD: usize = 16;
 
 pub struct Worker {
     pub name: &'static str,
@@ -56,12 +57,14 @@ pub fn serve(kind: &str, library: &str) -> Result {
     if kind == "simulated" {
         let sim = SimDriver::default();
         let allocator = Allocator::builder().simulated(&sim).build()?;
-        let streams = (0..STREAMS).map(|_| allocator.stream(&sim.stream(0)?));
+        let queues = (0..PER_THREAD).map(|_| sim.stream(0)).chain([sim.per_thread_stream(0)]);
+        let streams = queues.map(|queue| allocator.stream(&queue?));
         let streams = streams.collect::<cuvmm::Result<_>>()?;
         return answer(Bench(Rust(allocator, streams), None));
     }
     let context = CudaContext::new(0)?;
-    let queues: Vec<_> = (0..STREAMS).map(|_| Ok(context.new_stream()?)).collect::<Result<_>>()?;
+    let queues = (0..PER_THREAD).map(|_| Ok(context.new_stream()?));
+    let queues: Vec<_> = queues.chain([Ok(context.per_thread_stream())]).collect::<Result<_>>()?;
     let first = queues.first().cloned();
     match kind {
         "rust" => {
@@ -86,6 +89,7 @@ fn answer(bench: Bench<impl Contender>) -> Result {
                 bench.squeeze(&traces[trace.parse::<usize>()?], spare.parse()?)?
             }
             ["threads", count] => bench.threads(count.parse()?),
+            ["pairs", stream] => bench.pairs(stream.parse()?),
             ["overtake"] => bench.overtake()?,
             ["bandwidth", mib] => bench.bandwidth(mib.parse()?)?,
             _ => return Err("there is no such measure".into()),
