@@ -49,7 +49,7 @@ def report(runs: dict[str, dict[str, list[Run]]], allocators: list[str]) -> None
             max(each, key=lambda it: it.physical / it.requested) for each in by_allocator.values()
         ]
         ours = worst[-1]
-        figures = ours.requested, ours.physical - ours.requested, ours.requested / 100 + 96 * MIB
+        figures = ours.requested, ours.physical - ours.requested, ours.requested * 0.0075 + 64 * MIB
         memory[job] = [f"{it.requested / it.physical:.1%}" for it in worst]
         memory[job] += [f"{figure / MIB:,.0f}" for figure in figures]
         held[job] = [
