@@ -14,7 +14,7 @@ LICENCES = ["LICENSE-APACHE", "LICENSE-MIT"]
 RUST_SOURCE = [
     *["Cargo.toml", "Cargo.lock", ".cargo/config.toml", "README.md", *LICENCES],
     *["src", "bindings/c", "examples", "tests", "benches/peers"],
-    *[f"benches/{name}.rs" for name in ["growth", "inspection", "patterns"]],
+    *[f"benches/{name}.rs" for name in ["growth", "idle", "inspection", "patterns"]],
 ]
 
 
