@@ -25,6 +25,31 @@ pub(super) enum Command {
     Replay(ReplayArguments),
     /// Shows the driver, the devices, and the backend that each would get
     Info(TargetArguments),
+    /// Runs a CUDA program on cuvmm, with no change to it
+    #[cfg(unix)]
+    #[command(after_help = "Exit status: the program's own, or 2 for a flag that can't be used, \
+                            126 if the program can't be run, 127 if it is not found.")]
+    Run(RunArguments),
+}
+
+#[cfg(unix)]
+#[derive(Args)]
+pub(super) struct RunArguments {
+    /// Settings, such as limit:20GiB, on top of those in CUVMM_CONF
+    #[arg(long, value_name = "TEXT")]
+    pub config: Vec<String>,
+    /// Serves cuMemAlloc and cudaMalloc too. Their memory then has no legacy IPC handle
+    #[arg(long)]
+    pub all: bool,
+    /// Prints the peaks of requested and held memory at exit
+    #[arg(long)]
+    pub report: bool,
+    /// Writes a snapshot with its history at exit. A child process adds its number to the name
+    #[arg(long, value_name = "FILE")]
+    pub snapshot_out: Option<PathBuf>,
+    /// The program, and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub program: Vec<std::ffi::OsString>,
 }
 
 #[derive(Args)]

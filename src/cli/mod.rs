@@ -12,6 +12,8 @@ mod progress;
 mod recording;
 mod replay;
 mod report;
+#[cfg(unix)]
+mod run;
 mod target;
 
 use std::io::{self, Write};
@@ -33,6 +35,11 @@ enum Status {
     /// A file or a flag can't be used. clap exits with the same.
     BadInput = 2,
     Fault = 3,
+    /// These two are for `run`, and are a shell's.
+    #[cfg(unix)]
+    NotRunnable = 126,
+    #[cfg(unix)]
+    NotFound = 127,
 }
 
 struct Failure(Status, String);
@@ -52,6 +59,8 @@ pub fn main() -> ExitCode {
     let text = match Arguments::parse().command {
         Command::Replay(arguments) => run_replay(&arguments),
         Command::Info(arguments) => info::describe(&arguments),
+        #[cfg(unix)]
+        Command::Run(arguments) => run::run(&arguments),
     };
     match text.and_then(|text| print(&text)) {
         Ok(()) => ExitCode::SUCCESS,

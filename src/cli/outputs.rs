@@ -1,4 +1,4 @@
-//! The files that a replay writes.
+//! The files that the command writes.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,26 +12,29 @@ use super::{Failure, Status, Trace};
 pub(super) fn check(arguments: &ReplayArguments) -> Result<(), Failure> {
     let mut in_use = Vec::from_iter(resolve(&arguments.file));
     for (flag, path) in [("--snapshot-out", &arguments.snapshot_out), ("--plot", &arguments.plot)] {
-        let Some(path) = path else { continue };
-        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        let is_another_format =
-            ["png", "jpg", "jpeg", "pdf", "gif", "json", "gz"].iter().any(|it| extension == *it);
-        let problem = match resolve(path) {
-            None => "is in a folder that doesn't exist",
-            Some(_) if path.is_dir() => "is a folder",
-            Some(whole) if in_use.iter().any(|other| is_same(other, &whole)) => {
-                "would overwrite another file of this command"
-            }
-            Some(_) if is_another_format && flag == "--plot" => "would be an SVG: name it .svg",
-            Some(_) if is_another_format => "would be a plain pickle: name it .pickle",
-            Some(whole) => {
-                in_use.push(whole);
-                continue;
-            }
-        };
-        return Err(Failure(Status::BadInput, format!("{flag} {} {problem}", path.display())));
+        if let Some(path) = path {
+            in_use.push(check_one(flag, path, &in_use)?);
+        }
     }
     Ok(())
+}
+
+/// The same for one flag. It gives the file's one name.
+pub(super) fn check_one(flag: &str, path: &Path, in_use: &[PathBuf]) -> Result<PathBuf, Failure> {
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    let is_another_format =
+        ["png", "jpg", "jpeg", "pdf", "gif", "json", "gz"].iter().any(|it| extension == *it);
+    let problem = match resolve(path) {
+        None => "is in a folder that doesn't exist",
+        Some(_) if path.is_dir() => "is a folder",
+        Some(whole) if in_use.iter().any(|other| is_same(other, &whole)) => {
+            "would overwrite another file of this command"
+        }
+        Some(_) if is_another_format && flag == "--plot" => "would be an SVG: name it .svg",
+        Some(_) if is_another_format => "would be a plain pickle: name it .pickle",
+        Some(whole) => return Ok(whole),
+    };
+    Err(Failure(Status::BadInput, format!("{flag} {} {problem}", path.display())))
 }
 
 fn is_same(first: &Path, second: &Path) -> bool {

@@ -47,13 +47,17 @@ impl Drop for Executable {
 
 impl Device {
     pub fn begin_capture(&self, stream: RawStream) -> Outcome {
-        let _edge = capture_edges(self.ordinal).write().unwrap_or_else(PoisonError::into_inner);
-        self.call(|driver| driver.begin_capture(stream, CaptureMode::THREAD_LOCAL))
+        self.at_capture_edge(|| self.call(|it| it.begin_capture(stream, CaptureMode::THREAD_LOCAL)))
     }
 
     pub fn end_capture(&self, stream: RawStream) -> Outcome<RawGraph> {
+        self.at_capture_edge(|| self.call(|driver| driver.end_capture(stream)))
+    }
+
+    /// Runs a call that begins or ends a capture, while we record no event on the device.
+    pub fn at_capture_edge<T>(&self, call: impl FnOnce() -> T) -> T {
         let _edge = capture_edges(self.ordinal).write().unwrap_or_else(PoisonError::into_inner);
-        self.call(|driver| driver.end_capture(stream))
+        call()
     }
 
     pub fn destroy_graph(&self, graph: RawGraph) {

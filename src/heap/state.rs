@@ -123,6 +123,11 @@ impl Heap {
         self.streams.sees_a_capture()
     }
 
+    /// A capture that gets no memory from us is about to begin, or has ended.
+    pub fn count_outside_capture(&mut self, begins: bool) {
+        self.streams.count_outside_capture(begins);
+    }
+
     pub fn note_unfenced_work(&mut self) {
         self.has_unfenced_work = true;
     }

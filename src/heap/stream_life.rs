@@ -4,12 +4,12 @@
 //! is recorded for, do so only while it can get more work.
 
 use super::state::Heap;
-use super::{fences, free};
+use super::{deferred, fences, free};
 use crate::driver::Outcome;
 use crate::error::{Error, Result};
 use crate::streams::{StreamKey, StreamOwner};
-use crate::tables::CublasHandle;
-use crate::types::StreamId;
+use crate::tables::{CublasHandle, State};
+use crate::types::{BlockId, StreamId};
 
 /// Adds a user to the stream, which may be new.
 pub(crate) fn open(heap: &mut Heap, key: StreamKey, owner: Option<StreamOwner>) -> StreamId {
@@ -50,6 +50,30 @@ pub(crate) fn forget(heap: &mut Heap, stream: StreamId) -> Result<()> {
     }
     end_dependants(heap, stream);
     Ok(())
+}
+
+/// Makes a live block another stream's. All work on its memory must come before that stream's next.
+pub(crate) fn hand_over(heap: &mut Heap, id: BlockId, to: StreamId) {
+    match heap.blocks().state(id) {
+        State::Live(from) if from == to => {}
+        State::Live(from) if !heap.blocks().pool(id).is_named() => {
+            let len = heap.blocks().span(id).len();
+            heap.memory.usage.count_live(from, len, false);
+            heap.memory.usage.count_live(to, len, true);
+            heap.memory.blocks.set_state(id, State::Live(to));
+            join(heap, to);
+            leave(heap, from);
+        }
+        _ => free::record_stream(heap, id, to),
+    }
+}
+
+/// All work has run or never will, and the context is about to be reset. No event is left, and no
+/// stream but the default ones. Live blocks stay.
+pub(crate) fn reset(heap: &mut Heap) {
+    heap.streams.table.ids().for_each(|stream| end_dependants(heap, stream));
+    heap.streams.reset().into_iter().for_each(|item| deferred::run(heap, item));
+    heap.streams.table.ids().for_each(|stream| deferred::make_idle(&mut heap.memory, stream, None));
 }
 
 /// Frees the workspaces of a cuBLAS handle, and says how many bytes that was.

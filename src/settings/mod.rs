@@ -7,6 +7,8 @@ mod values;
 use std::fmt;
 
 pub(crate) use self::divisions::Divisions;
+#[cfg(all(feature = "cli", unix))]
+pub(crate) use self::parse::items;
 pub(crate) use self::parse::{from_environment, parse};
 #[cfg(feature = "cli")]
 pub(crate) use self::values::size;

@@ -107,7 +107,7 @@ fn bare(text: &str) -> &str {
 }
 
 /// The parts between the separators that are outside brackets.
-fn items(text: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn items(text: &str) -> impl Iterator<Item = &str> {
     let mut is_in_list = false;
     let parts = text.split(move |c| {
         is_in_list = c == '[' || is_in_list && c != ']';

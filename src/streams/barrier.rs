@@ -55,7 +55,7 @@ impl Barrier {
         events: &mut EventSource,
     ) -> Outcome<Option<Fence>> {
         // Recording nothing during a capture also keeps us clear of its end, which isn't ours.
-        if self.latest.is_none() && !events.is_capture_open && !self.is_withheld {
+        if self.latest.is_none() && !events.is_capture_open() && !self.is_withheld {
             self.latest = with_second_try(|| self.record(table, events))?;
             self.credit = 0;
         }

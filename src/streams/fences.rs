@@ -38,7 +38,8 @@ pub(crate) struct StreamFences<T> {
 impl<T> StreamFences<T> {
     pub fn new(device: Arc<Device>) -> Self {
         let (table, waiting, foreign) = Default::default();
-        let events = EventSource { device, is_capture_open: false, probe: None };
+        let events =
+            EventSource { device, has_own_capture: false, outside_captures: 0, probe: None };
         Self { table, waiting, foreign, barrier: None, events }
     }
 
@@ -48,7 +49,30 @@ impl<T> StreamFences<T> {
     }
 
     pub fn set_capture_open(&mut self, is_open: bool) {
-        self.events.is_capture_open = is_open;
+        self.events.has_own_capture = is_open;
+    }
+
+    /// A capture that gets no memory from us is about to begin, or has ended.
+    pub fn count_outside_capture(&mut self, begins: bool) {
+        let count = &mut self.events.outside_captures;
+        *count = if begins { *count + 1 } else { *count - 1 };
+    }
+
+    /// All work has run or never will, and the driver is about to destroy its events and the streams
+    /// that were created. Gives all that was waiting.
+    pub fn reset(&mut self) -> Vec<T> {
+        let mut passed = Vec::from_iter(self.foreign.drain(..).map(|(_, item)| item));
+        for id in self.table.ids() {
+            let Waiting { queue, last_event } = &mut self.waiting[id.0 as usize];
+            passed.extend(queue.take_all());
+            *last_event = None;
+            if self.table.key(id).is_some_and(|key| !key.is_default()) {
+                self.forget_handle(id);
+            }
+        }
+        self.barrier = self.barrier.take().map(|_| Barrier::default());
+        self.events.probe = None;
+        passed
     }
 
     /// Adds a user to a stream, which gets a slot if it has none.
@@ -182,7 +206,7 @@ impl<T> StreamFences<T> {
         let keys = self.table.ids().filter_map(|id| self.table.key_here(id));
         // Out of use, the legacy stream tells of a capture on a blocking one that we don't know.
         let mut raws = keys.map(|key| key.raw).chain([RawStream::LEGACY]);
-        raws.try_fold(self.events.is_capture_open, |seen, raw| {
+        raws.try_fold(self.events.is_capture_open(), |seen, raw| {
             Ok(seen || self.events.device.call(|driver| is_taken_by_capture(driver, raw))?)
         })
     }

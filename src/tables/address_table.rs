@@ -20,7 +20,12 @@ struct Link {
     peers: u64,
     #[cfg_attr(not(all(feature = "_ipc", target_os = "linux")), expect(dead_code))]
     is_offered: bool,
+    /// Whether the program takes it for memory of the driver's own.
+    is_interposed: bool,
 }
+
+const NO_LINK: Link =
+    Link { address: Address(0), next: END, peers: 0, is_offered: false, is_interposed: false };
 
 /// A block that has been inserted is found by its start, and by nothing else, until it is removed.
 #[derive(Default)]
@@ -38,7 +43,7 @@ impl AddressTable {
         }
         let bucket = self.bucket(address);
         let next = std::mem::replace(&mut self.buckets[bucket], id);
-        self.links[id.0 as usize] = Link { address, next, peers: 0, is_offered: false };
+        self.links[id.0 as usize] = Link { address, next, ..NO_LINK };
     }
 
     /// Gives the block and its peers.
@@ -77,6 +82,22 @@ impl AddressTable {
         self.links[id.0 as usize].peers != 0
     }
 
+    #[inline]
+    pub fn mark_interposed(&mut self, id: BlockId) {
+        self.links[id.0 as usize].is_interposed = true;
+    }
+
+    #[inline]
+    pub fn find_interposed(&self, address: Address) -> Option<BlockId> {
+        self.find(address).filter(|id| self.links[id.0 as usize].is_interposed)
+    }
+
+    /// In no order.
+    pub fn interposed(&self) -> impl Iterator<Item = BlockId> {
+        let marked = (0..).zip(&self.links).filter(|(_, it)| it.is_interposed && it.address.0 != 0);
+        marked.map(|(id, _)| IntervalId(id))
+    }
+
     /// Other processes have been offered the block. The mark goes with it, so it tells the block
     /// from a later one at the same address.
     #[cfg(all(feature = "_ipc", target_os = "linux"))]
@@ -98,8 +119,7 @@ impl AddressTable {
     #[cold]
     fn make_room(&mut self, id: BlockId) {
         let count = (id.0 as usize + 1).next_power_of_two();
-        self.links
-            .resize(count, Link { address: Address(0), next: END, peers: 0, is_offered: false });
+        self.links.resize(count, NO_LINK);
         self.buckets = vec![END; SPREAD * count];
         for id in 0..count {
             let Link { address, .. } = self.links[id];

@@ -17,6 +17,8 @@ pub(crate) struct Recorder {
     /// By id, less one.
     pools: Vec<PoolStats>,
     live_requested: usize,
+    /// [`Self::highest`], as of the last reset of the peaks.
+    earlier_peaks: [usize; 2],
     pub history: History,
 }
 
@@ -44,7 +46,14 @@ impl Recorder {
         self.pools[id.0 as usize - 1]
     }
 
+    /// The most that has ever been requested, and held.
+    pub fn highest(&self) -> [usize; 2] {
+        let (stats, [requested, held]) = (self.counters.with(&self.stats), self.earlier_peaks);
+        [requested.max(stats.requested_bytes.all.peak), held.max(stats.reserved_bytes.all.peak)]
+    }
+
     pub fn reset_peaks(&mut self) {
+        self.earlier_peaks = self.highest();
         self.counters.reset_peaks();
         self.stats.reset_peaks();
         self.pool_gauges().for_each(Gauge::reset_peak);

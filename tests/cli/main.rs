@@ -7,6 +7,8 @@ mod outputs;
 mod patterns;
 mod pickle;
 mod replay;
+#[cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
+mod run;
 mod settings;
 mod shapes;
 mod targets;

@@ -29,6 +29,10 @@
 
 namespace {
 
+#ifndef HAS_POOLS
+#define HAS_POOLS false
+#endif
+
 constexpr int DEVICES = 2;
 constexpr size_t DEVICE_BYTES = size_t{1} << 30;
 constexpr size_t GRANULE = size_t{2} << 20;
@@ -44,6 +48,8 @@ struct Stream {
   std::deque<Work> queue;
   Graph* capture = nullptr;
   bool is_destroyed = false;
+  // For a created one.
+  intptr_t context = 0;
 };
 
 struct Chunk {
@@ -67,13 +73,15 @@ struct Access {
 
 std::mutex mutex;
 std::deque<Stream> streams{{0}, {1}};
+std::set<Event*> events;
 std::map<char*, Mapping> mappings;
 size_t used[DEVICES];
 // The process that called first.
 std::atomic<pid_t> owner = 0;
 // By graph: how many executables it has, less one once it is destroyed, and what runs at -1.
 std::map<Graph*, std::pair<int, std::vector<std::function<void()>>>> graph_uses;
-// A context is its device plus one. A thread's destructors may still call, so this is never freed.
+// A primary context is its device plus one, and any other has hundreds too.
+// A thread's destructors may still call, so this is never freed.
 thread_local std::vector<intptr_t>& contexts = *new std::vector<intptr_t>;
 thread_local unsigned capture_mode = 0;
 
@@ -127,13 +135,18 @@ int wait_until(std::function<bool()> is_done) {
 
 int current_device() {
   require(!contexts.empty(), "no context is current");
-  return contexts.back() - 1;
+  return contexts.back() % 100 - 1;
 }
 
 Stream& find(Stream* handle) {
   Stream& stream = reinterpret_cast<uintptr_t>(handle) <= 2 ? streams[current_device()] : *handle;
   require(!stream.is_destroyed, "a destroyed stream was used");
   return stream;
+}
+
+Event& find(Event* handle) {
+  require(events.count(handle), "a destroyed event was used");
+  return *handle;
 }
 
 void enqueue(Stream& stream, Work work) {
@@ -194,14 +207,15 @@ CALL(cuDeviceGetCount, (int* count), *count = DEVICES)
 CALL(cuDeviceGet, (int* device, int ordinal), *device = ordinal)
 CALL(cuDeviceCanAccessPeer, (int* can, int device, int other), *can = device != other)
 CALL(cuDeviceGetUuid, (char* uuid, int device), std::memset(uuid, device, 16))
-// Of the attributes, only virtual memory management and descriptors are set.
-CALL(cuDeviceGetAttribute, (int* value, int attribute, int), *value = attribute == 102 || attribute == 103)
+// Of the attributes, only virtual memory management, descriptors and pools are set.
+CALL(cuDeviceGetAttribute, (int* value, int attribute, int),
+     *value = attribute == 102 || attribute == 103 || (attribute == 115 && HAS_POOLS))
 
 CALL(cuDevicePrimaryCtxRetain, (intptr_t * context, int device), *context = device + 1)
 CALL(cuCtxGetCurrent, (intptr_t * context), *context = contexts.empty() ? 0 : contexts.back())
 CALL(cuCtxSetCurrent, (intptr_t context), contexts.empty() ? contexts.push_back(context) : void(contexts.back() = context))
 CALL(cuCtxPushCurrent_v2, (intptr_t context), contexts.push_back(context))
-CALL(cuCtxPopCurrent_v2, (intptr_t * context), *context = current_device() + 1, contexts.pop_back())
+CALL(cuCtxPopCurrent_v2, (intptr_t * context), current_device(), *context = contexts.back(), contexts.pop_back())
 extern "C" int cuCtxSynchronize() {
   return wait_until([] {
     return std::all_of(streams.begin(), streams.end(), [](const Stream& stream) {
@@ -279,9 +293,10 @@ CALL(cuMemUnmap, (char* start, size_t size), mappings.erase(start), reserve(star
 CALL(cuMemHostAlloc, (void** pointer, size_t size, unsigned), *pointer = std::calloc(1, size))
 CALL(cuMemFreeHost, (void* pointer), std::free(pointer))
 
-CALL(cuStreamCreate, (Stream * *stream, unsigned), *stream = &streams.emplace_back(Stream{current_device()}))
+CALL(cuStreamCreate, (Stream * *stream, unsigned),
+     *stream = &streams.emplace_back(Stream{current_device()}), (*stream)->context = contexts.back())
 CALL(cuStreamDestroy_v2, (Stream * stream), find(stream).is_destroyed = true)
-CALL(cuStreamGetCtx, (Stream * stream, intptr_t* context), *context = find(stream).device + 1)
+CALL(cuStreamGetCtx, (Stream * stream, intptr_t* context), *context = find(stream).context ?: contexts.back())
 extern "C" int cuStreamSynchronize(Stream* stream) {
   return wait_until([&] { return find(stream).queue.empty(); });
 }
@@ -303,21 +318,21 @@ CALL(cuMemcpyHtoDAsync_v2, (char* to, const char* from, size_t size, Stream* str
      require_access(find(stream).device, to, size),
      enqueue(find(stream), [=] { return std::memcpy(to, from, size); }))
 
-CALL(cuEventCreate, (Event * *event, unsigned), *event = new Event)
+CALL(cuEventCreate, (Event * *event, unsigned), events.insert(*event = new Event))
 CALL(cuStreamWaitEvent, (Stream * stream, Event* event, unsigned),
-     enqueue(find(stream), [has_passed = *event] { return !has_passed || *has_passed; }))
-CALL(cuEventDestroy_v2, (Event * event), delete event)
+     enqueue(find(stream), [has_passed = find(event)] { return !has_passed || *has_passed; }))
+CALL(cuEventDestroy_v2, (Event * event), find(event), events.erase(event), delete event)
 CALL(cuEventRecord, (Event * event, Stream* stream),
      require(find(stream).capture == nullptr, "an event was recorded in a capture"),
-     *event = std::make_shared<bool>(false),
+     find(event) = std::make_shared<bool>(false),
      enqueue(find(stream), [has_passed = *event] { return *has_passed = true; }))
 extern "C" int cuEventQuery(Event* event) {
   bool has_passed = false;
-  int code = call([&] { has_passed = !*event || **event; });
+  int code = call([&] { has_passed = !find(event) || **event; });
   return code != OK || has_passed ? code : NOT_READY;
 }
 extern "C" int cuEventSynchronize(Event* event) {
-  return wait_until([&] { return **event; });
+  return wait_until([&] { return *find(event); });
 }
 
 CALL(cuThreadExchangeStreamCaptureMode, (unsigned* mode), std::swap(*mode, capture_mode))

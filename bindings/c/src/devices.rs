@@ -1,9 +1,9 @@
-//! The process's allocators, one for each device. They are never dropped, so a free at exit is safe.
+//! Finding a device's allocator by its ordinal.
 
 use std::ffi::{c_char, c_int};
 
-pub(crate) use allocator::host::is_forked;
-use allocator::host::{self, Devices, Hosted};
+use allocator::host::{self, Hosted};
+pub(crate) use allocator::host::{DEVICES, is_forked};
 use allocator::{Allocator, Error};
 
 use crate::arguments::put;
@@ -16,8 +16,6 @@ pub const CUVMM_CURRENT_DEVICE: c_int = -1;
 pub const CUVMM_MAX_DEVICES: usize = 64;
 
 const _: () = assert!(CUVMM_MAX_DEVICES <= host::MAX_DEVICES);
-
-pub(crate) static DEVICES: Devices = Devices::new();
 
 #[inline]
 pub(crate) fn require_parent() -> Result {

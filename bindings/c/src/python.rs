@@ -135,6 +135,8 @@ pub unsafe extern "C" fn cuvmm_python_configure(
         if devices::is_forked() {
             return Ok(());
         }
+        #[cfg(feature = "run")]
+        cuvmm_run::note_python_package();
         // SAFETY: the caller's promise.
         Ok(devices::DEVICES.configure(&unsafe { text(settings, "settings") }?, are_defaults)?)
     })

@@ -23,7 +23,7 @@ impl Hosted {
     #[inline]
     pub unsafe fn allocate_on(&self, bytes: usize, handle: usize) -> Result<u64> {
         let is_plain = !self.has_history() && !scopes::may_have_pool();
-        match is_plain.then(|| self.allocate_cached(bytes, RawStream(handle))).flatten() {
+        match is_plain.then(|| self.allocate_cached(bytes, RawStream(handle), false)).flatten() {
             Some(address) => Ok(address),
             // SAFETY: passed on to the caller.
             None => self.allocate_in_full(bytes, &*unsafe { self.stream_of(handle) }?),
@@ -72,8 +72,13 @@ impl Hosted {
     }
 
     /// A block from the general pools, if a cache has one for a stream that is known and in no capture.
-    #[inline]
-    fn allocate_cached(&self, bytes: usize, raw: RawStream) -> Option<u64> {
+    #[inline(always)]
+    pub(super) fn allocate_cached(
+        &self,
+        bytes: usize,
+        raw: RawStream,
+        is_interposed: bool,
+    ) -> Option<u64> {
         let device = self.open_device();
         if !(1..=device.total_bytes).contains(&bytes) {
             return None;
@@ -86,6 +91,9 @@ impl Hosted {
         let request = Request::new(bytes, BLOCK_ALIGN, heap.find_stream(key)?);
         let Allocation { id, address } = fast_path::allocate_cached(&mut heap, request)?;
         heap.addresses.insert(address, id);
+        if is_interposed {
+            heap.addresses.mark_interposed(id);
+        }
         Some(address.0)
     }
 

@@ -16,6 +16,9 @@ use crate::sync::locked;
 /// A block has a bit for each device that uses it.
 pub const MAX_DEVICES: usize = u64::BITS as usize;
 
+/// The process's own, which all its hosts share. They are never dropped, so a free at exit is safe.
+pub static DEVICES: Devices = Devices::new();
+
 /// At most one allocator for each device. Memory is neither reused nor unmapped while a stream that
 /// was recorded for it, on any device, has work on it. No lock here is held by one device while
 /// another waits.
@@ -152,7 +155,6 @@ impl Devices {
 
     /// Waits for the whole of one device, and for the known streams of the others. It says no instead
     /// if a capture is in the way.
-    #[cfg(all(feature = "_ipc", target_os = "linux"))]
     pub(super) fn wait_for_all(&self, device: usize) -> Result<bool> {
         Ok(self.wait_for_others(device)?
             && self.get(device).map_or(Ok(true), |it| it.wait_for_device())?)
@@ -171,7 +173,7 @@ impl Devices {
         settings.starting_with(&locked(&self.settings))
     }
 
-    fn others(&self, device: usize) -> impl Iterator<Item = &Hosted> {
+    pub(super) fn others(&self, device: usize) -> impl Iterator<Item = &Hosted> {
         self.all().filter(move |other| other.device() != device)
     }
 }

@@ -83,6 +83,15 @@ impl Hosted {
         })
     }
 
+    /// The most that has ever been requested, and held, whoever has reset the peaks.
+    pub fn highest(&self) -> [usize; 2] {
+        self.lock().recorder().highest()
+    }
+
+    pub(super) fn forget_created_streams(&self) {
+        self.streams.forget_created();
+    }
+
     /// The label has no place in the source: that would be the binding's.
     #[inline]
     pub(super) fn with_current_label<T>(&self, work: impl FnOnce() -> T) -> T {

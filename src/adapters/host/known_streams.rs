@@ -43,6 +43,11 @@ impl KnownStreams {
         Ok(())
     }
 
+    /// For a reset of the context, which destroys all but the default streams.
+    pub fn forget_created(&self) {
+        write(&self.0).retain(|key, _| key.is_default());
+    }
+
     #[cold]
     fn add(&self, allocator: &Allocator, key: StreamKey) -> Result<Arc<Stream>> {
         if key.is_thread_bound() {

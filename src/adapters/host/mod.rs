@@ -16,13 +16,20 @@ mod addresses;
 mod devices;
 mod graph_trees;
 
+mod interposed;
+mod outside_captures;
+
+mod plain_blocks;
+
 #[cfg(all(feature = "_ipc", target_os = "linux"))]
 pub mod ipc;
 
 pub use self::captures::Captures;
-pub use self::devices::{Devices, MAX_DEVICES};
+pub use self::devices::{DEVICES, Devices, MAX_DEVICES};
 pub use self::graph_trees::PoolBlock;
 pub use self::hosted::Hosted;
+pub use self::outside_captures::OutsideCapture;
+pub use self::plain_blocks::PlainBlocks;
 pub use self::scopes::{Extent, Scope, new_id};
 pub use self::unopened::{current_device, device_count, require_device};
 pub use crate::driver::cuda::is_forked;

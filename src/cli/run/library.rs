@@ -1,0 +1,38 @@
+//! The library that the command carries. It goes in the user's cache, since a child may start at any
+//! later time.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs, io, path, process};
+
+use crate::cli::{Failure, Status};
+
+const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcuvmm.so"));
+
+pub(super) fn install() -> Result<PathBuf, Failure> {
+    let refusal = |message: String| Failure(Status::BadInput, message);
+    if LIBRARY.is_empty() {
+        let why = "it is for Linux on x86-64 with glibc, and is built from the whole checkout";
+        return Err(refusal(format!("this build has no `run`: {why}")));
+    }
+    let chosen = env::var_os("XDG_CACHE_HOME").and_then(|it| path::absolute(it).ok());
+    let cache = chosen.or_else(|| Some(env::home_dir()?.join(".cache")));
+    let cache =
+        cache.ok_or_else(|| refusal("there is no home folder: set XDG_CACHE_HOME".into()))?;
+    let path = cache.join(concat!("cuvmm/run-", env!("CUVMM_RUN_HASH"), "/libcuvmm.so"));
+    if !fs::read(&path).is_ok_and(|it| it == LIBRARY) {
+        write(&path).map_err(|error| {
+            let hint = "set XDG_CACHE_HOME to a folder that can be";
+            refusal(format!("{} can't be written ({error}): {hint}", path.display()))
+        })?;
+    }
+    Ok(path)
+}
+
+/// Other processes may be writing it too, or running it.
+fn write(path: &Path) -> io::Result<()> {
+    let draft = path.with_added_extension(process::id().to_string());
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    fs::write(&draft, LIBRARY).and_then(|()| fs::rename(&draft, path)).inspect_err(|_| {
+        let _ = fs::remove_file(&draft);
+    })
+}
