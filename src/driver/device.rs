@@ -8,7 +8,7 @@ use crate::units::MAX_BYTES;
 
 pub(crate) struct Device {
     driver: Arc<dyn Driver>,
-    context: RawContext,
+    pub context: RawContext,
     pub ordinal: usize,
     pub total_bytes: usize,
 }

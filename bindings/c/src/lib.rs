@@ -36,6 +36,8 @@ mod stats;
 mod ort;
 
 /// cbindgen:ignore
+mod plug_ins;
+/// cbindgen:ignore
 mod python;
 /// cbindgen:ignore
 mod pytorch;

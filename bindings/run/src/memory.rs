@@ -5,15 +5,12 @@
 use std::ffi::c_int;
 
 use allocator::Error;
-use allocator::host::{DEVICES, MAX_DEVICES, PlainBlocks};
+use allocator::host::DEVICES;
 
 use crate::driver::{self, Call, Code, Forward, Handle, INVALID_VALUE, OUT_OF_MEMORY, SUCCESS};
 use crate::options::OPTIONS;
 use crate::pools::{self, code_of};
 use crate::{contexts, streams};
-
-/// By device.
-static PLAIN: [PlainBlocks; MAX_DEVICES] = [const { PlainBlocks::new() }; MAX_DEVICES];
 
 /// With no `pool`, it is from the current one of the stream's device.
 #[inline]
@@ -52,7 +49,7 @@ pub(crate) unsafe fn free_async(call: Call<impl Forward>, address: u64, stream: 
         }
         let Some(context) = contexts::of_stream(stream) else { return (call.forward)() };
         if OPTIONS.serves_all {
-            DEVICES.all().for_each(|host| _ = PLAIN[host.device()].remove(address));
+            DEVICES.all().for_each(|host| host.end_plain(address));
         }
         let user = contexts::allocator(context);
         match user.map_or(Ok(false), |host| host.free_interposed(address, stream)) {
@@ -82,18 +79,14 @@ pub(crate) unsafe fn allocate(call: Call<impl Forward>, address: *mut u64, bytes
         return forward_with_room(call);
     };
     // SAFETY: the caller's promise.
-    code_of(PLAIN[host.device()].allocate(host, bytes).map(|new| unsafe { address.write(new) }))
+    code_of(host.allocate_plain(bytes).map(|new| unsafe { address.write(new) }))
 }
 
 /// For a stream-ordered block it is the program that has waited.
 pub(crate) fn free(call: Call<impl Forward>, address: u64) -> Code {
     let Some(owner) = DEVICES.interposed_owner(address) else { return (call.forward)() };
-    let plain = &PLAIN[owner.device()];
-    if plain.remove(address) {
-        return code_of(plain.free(&DEVICES, owner, address));
-    }
-    DEVICES.free(owner, address);
-    SUCCESS
+    let was_plain = DEVICES.free_plain(owner, address);
+    code_of(was_plain.map(|was_plain| _ = was_plain || DEVICES.free(owner, address)))
 }
 
 /// Gives the block, as for the driver's pool.
@@ -131,10 +124,7 @@ pub(crate) unsafe fn reset(call: Call<impl Forward>, device: c_int) -> Code {
     if let Some(host) = DEVICES.get(device as usize) {
         streams::forget_device(host.device());
         // SAFETY: the reset comes next, and the driver too needs the other threads to have stopped.
-        unsafe {
-            PLAIN[host.device()].clear(&DEVICES, host);
-            DEVICES.prepare_for_reset(host.device());
-        }
+        unsafe { DEVICES.prepare_for_reset(host.device()) };
     }
     (call.forward)()
 }

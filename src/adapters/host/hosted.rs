@@ -5,6 +5,8 @@ use std::sync::{Arc, OnceLock};
 use super::captures::Captures;
 use super::deferred::DeferredFrees;
 use super::known_streams::KnownStreams;
+use super::own_stream::OwnStream;
+use super::plain_blocks::PlainBlocks;
 use super::scopes;
 use crate::allocator::{Allocator, Builder, Remedy, Stream};
 use crate::block::Block;
@@ -19,6 +21,9 @@ type ShortageHook = Box<dyn Fn() -> bool + Send + Sync>;
 pub struct Hosted {
     allocator: Allocator,
     streams: KnownStreams,
+    idle_stream: OwnStream,
+    proxy_stream: OwnStream,
+    plain_blocks: PlainBlocks,
     deferred: Arc<DeferredFrees>,
     shortage: Arc<OnceLock<ShortageHook>>,
 }
@@ -38,7 +43,8 @@ impl Hosted {
             let has_reclaimed = weak.upgrade().is_some_and(|it| it.reclaim(owner).unwrap_or(false));
             if has_freed || has_reclaimed { Remedy::Retry } else { Remedy::Fail }
         });
-        Ok(Self { allocator, streams: KnownStreams::default(), deferred, shortage })
+        let (streams, idle_stream, proxy_stream, plain_blocks) = Default::default();
+        Ok(Self { allocator, streams, idle_stream, proxy_stream, plain_blocks, deferred, shortage })
     }
 
     /// Lets the host give things up before a request fails for lack of memory. The hook says whether it
@@ -90,6 +96,20 @@ impl Hosted {
 
     pub(super) fn forget_created_streams(&self) {
         self.streams.forget_created();
+        self.idle_stream.forget();
+        self.proxy_stream.forget();
+    }
+
+    pub(super) fn idle_stream(&self) -> &OwnStream {
+        &self.idle_stream
+    }
+
+    pub(super) fn proxy_stream(&self) -> &OwnStream {
+        &self.proxy_stream
+    }
+
+    pub(super) fn plain_blocks(&self) -> &PlainBlocks {
+        &self.plain_blocks
     }
 
     /// The label has no place in the source: that would be the binding's.

@@ -84,7 +84,7 @@ impl Devices {
     }
 
     /// Gives up all that a reset of the device's primary context destroys, and the free memory too.
-    /// Live blocks outlast a reset, as those of the driver's pool do.
+    /// Plain blocks end, and the others outlast it, as those of the driver's pool do.
     ///
     /// # Safety
     /// The reset must come next, and no other thread may use the device meanwhile.
@@ -92,6 +92,7 @@ impl Devices {
         let Some(host) = self.get(device) else { return };
         // This fails if a kernel has, which is the usual reason for a reset. No work runs then.
         let _ = host.open_device().call(|driver| driver.wait_for_context());
+        host.plain_blocks().take_all().for_each(|address| _ = self.free(host, address));
         // They may have this device's events.
         self.others(device).for_each(|other| _ = other.trim_to(0));
         host.forget_created_streams();

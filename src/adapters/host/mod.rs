@@ -6,6 +6,8 @@
 mod captures;
 mod deferred;
 mod known_streams;
+mod own_stream;
+mod plain_blocks;
 mod scopes;
 mod unopened;
 
@@ -19,7 +21,7 @@ mod graph_trees;
 mod interposed;
 mod outside_captures;
 
-mod plain_blocks;
+mod unseen_streams;
 
 #[cfg(all(feature = "_ipc", target_os = "linux"))]
 pub mod ipc;
@@ -29,7 +31,6 @@ pub use self::devices::{DEVICES, Devices, MAX_DEVICES};
 pub use self::graph_trees::PoolBlock;
 pub use self::hosted::Hosted;
 pub use self::outside_captures::OutsideCapture;
-pub use self::plain_blocks::PlainBlocks;
 pub use self::scopes::{Extent, Scope, new_id};
 pub use self::unopened::{current_device, device_count, require_device};
 pub use crate::driver::cuda::is_forked;

@@ -1,75 +1,38 @@
-//! Serving a program by the terms of `cuMemAlloc`: any stream may use a block at once, and its free
-//! waits for the device.
+//! Which blocks were allocated by the terms of `cuMemAlloc`.
 
 use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Mutex;
 
-use super::devices::Devices;
-use super::hosted::Hosted;
-use crate::driver::RawStream;
-use crate::error::Result;
 use crate::sync::locked;
 
-/// One device's. They are blocks of a stream that never has work, and come back to it only after a wait for
-/// the device, so no work uses what it is given.
-pub struct PlainBlocks(Mutex<State>);
-
-struct State {
-    stream: Option<RawStream>,
-    live: BTreeSet<u64>,
-    /// Freed while a capture stood in the way of the wait.
-    waiting: Vec<u64>,
+/// One device's, by address. Each is live or waiting, and never both.
+#[derive(Default)]
+pub(super) struct PlainBlocks {
+    live: Mutex<BTreeSet<u64>>,
+    /// Freed, and the device has not been waited for since.
+    waiting: Mutex<Vec<u64>>,
 }
 
-const EMPTY: State = State { stream: None, live: BTreeSet::new(), waiting: Vec::new() };
-
-#[allow(unsafe_code)]
 impl PlainBlocks {
-    /// There are none.
-    #[allow(clippy::new_without_default)]
-    pub const fn new() -> Self {
-        Self(Mutex::new(EMPTY))
+    pub fn insert(&self, address: u64) {
+        locked(&self.live).insert(address);
     }
 
-    /// Gives the address of `bytes`, which are more than none.
-    pub fn allocate(&self, host: &Hosted, bytes: usize) -> Result<u64> {
-        let mut state = locked(&self.0);
-        let stream = match state.stream {
-            Some(stream) => stream,
-            None => *state.stream.insert(host.open_device().call(|it| it.create_stream())?),
-        };
-        drop(state);
-        // SAFETY: the stream lasts until a reset, before which it is forgotten.
-        let address = unsafe { host.allocate_interposed(bytes, stream.0) }?;
-        locked(&self.0).live.insert(address);
-        Ok(address)
-    }
-
-    /// Stops counting the address as a plain block, and says whether it was one.
+    /// Says whether it was live.
     pub fn remove(&self, address: u64) -> bool {
-        locked(&self.0).live.remove(&address)
+        locked(&self.live).remove(&address)
     }
 
-    /// Frees a block that has been [removed](Self::remove), once the device has run all its work.
-    pub fn free(&self, devices: &Devices, host: &Hosted, address: u64) -> Result<()> {
-        let mut freed = mem::take(&mut locked(&self.0).waiting);
-        freed.push(address);
-        let has_waited = devices.wait_for_all(host.device());
-        if matches!(has_waited, Ok(true)) {
-            freed.into_iter().for_each(|address| _ = devices.free(host, address));
-        } else {
-            locked(&self.0).waiting.extend(freed);
-        }
-        has_waited.map(drop)
+    pub fn keep_waiting(&self, addresses: Vec<u64>) {
+        locked(&self.waiting).extend(addresses);
     }
 
-    /// Frees them all, as a reset does.
-    ///
-    /// # Safety
-    /// [`Devices::prepare_for_reset`] must come next.
-    pub unsafe fn clear(&self, devices: &Devices, host: &Hosted) {
-        let State { live, waiting, .. } = mem::replace(&mut *locked(&self.0), EMPTY);
-        live.into_iter().chain(waiting).for_each(|address| _ = devices.free(host, address));
+    pub fn take_waiting(&self) -> Vec<u64> {
+        mem::take(&mut locked(&self.waiting))
+    }
+
+    pub fn take_all(&self) -> impl Iterator<Item = u64> {
+        mem::take(&mut *locked(&self.live)).into_iter().chain(self.take_waiting())
     }
 }

@@ -3,6 +3,7 @@
 mod addresses;
 mod graph_trees;
 mod graphs;
+mod interposed;
 #[cfg(all(feature = "_ipc", target_os = "linux"))]
 mod ipc;
 mod model;
