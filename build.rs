@@ -18,11 +18,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-env-changed={PREBUILT}");
     let (out, target) = (PathBuf::from(env::var("OUT_DIR")?), env::var("TARGET")?);
     let library = match env::var_os(PREBUILT) {
+        _ if target != "x86_64-unknown-linux-gnu" => Vec::new(),
         Some(path) => {
             println!("cargo::rerun-if-changed={}", path.display());
             fs::read(path)?
         }
-        None if target == "x86_64-unknown-linux-gnu" && Path::new("bindings/run").is_dir() => {
+        None if Path::new("bindings/run").is_dir() => {
             fs::read(build(&out, &target)?)?
         }
         None => Vec::new(),

@@ -1,6 +1,7 @@
-"""Puts the C library and its header into the wheel, and their source into the sdist."""
+"""Puts the C library and the command into the wheel, and their source into the sdist."""
 
 import json
+import os
 import shutil
 import subprocess
 import sysconfig
@@ -13,7 +14,7 @@ LICENCES = ["LICENSE-APACHE", "LICENSE-MIT"]
 # Cargo also wants to find the targets that its manifest names.
 RUST_SOURCE = [
     *["Cargo.toml", "Cargo.lock", ".cargo/config.toml", "README.md", *LICENCES],
-    *["src", "bindings/c", "examples", "tests", "benches/peers"],
+    *["build.rs", "src", "bindings/c", "bindings/run", "examples", "tests", "benches/peers"],
     *[f"benches/{name}.rs" for name in ["growth", "idle", "inspection", "patterns"]],
 ]
 
@@ -26,7 +27,9 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
             files = {workspace / name: f"rust/{name}" for name in RUST_SOURCE}
         else:
             files = {workspace / name: f"cuvmm/{name}" for name in LICENCES}
-            files[build_library(workspace)] = "cuvmm/lib/libcuvmm.so"
+            library, command = build_all(workspace)
+            files[library] = "cuvmm/lib/libcuvmm.so"
+            build_data["shared_scripts"][str(command)] = "cuvmm"
             files[workspace / "bindings/c/include/cuvmm.h"] = "cuvmm/include/cuvmm.h"
             platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
             build_data.update(pure_python=False, tag=f"py3-none-{platform}")
@@ -42,14 +45,22 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
             build_data["force_include"].update({str(key): to for key, to in files.items()})
 
 
-def build_library(workspace: Path) -> Path:
+def build_all(workspace: Path) -> tuple[Path, Path]:
+    """Gives the library and the command."""
     if shutil.which("cargo") is None:
         raise RuntimeError("building cuvmm needs Rust, and `cargo` is not on the PATH")
-    command = ["cargo", "build", "--release", "--locked", "--package", "cuvmm-c"]
+    # The command could build this copy itself, but would compile all that the two share again.
+    built = build(workspace, "libcuvmm.so", "--package=cuvmm-c --features=run")
+    preloaded = str(shutil.copy2(built, built.with_name("libcuvmm-run.so")))
+    command = build(workspace, "cuvmm", "--bin=cuvmm --features=cli", CUVMM_RUN_LIBRARY=preloaded)
+    return build(workspace, "libcuvmm.so", "--package=cuvmm-c"), command
+
+
+def build(workspace: Path, name: str, flags: str, **variables: str) -> Path:
+    command = ["cargo", "build", "--release", "--locked", *flags.split()]
     command.append("--message-format=json-render-diagnostics")
-    output = subprocess.run(command, cwd=workspace, stdout=subprocess.PIPE, check=True).stdout
-    built = [name for line in output.splitlines() for name in json.loads(line).get("filenames", [])]
-    libraries = [Path(name) for name in built if Path(name).name == "libcuvmm.so"]
-    if not libraries:
+    output = subprocess.check_output(command, cwd=workspace, env={**os.environ, **variables})
+    built = [it for line in output.splitlines() for it in json.loads(line).get("filenames", [])]
+    if not (found := [Path(it) for it in built if Path(it).name == name]):
         raise RuntimeError("the Python package of cuvmm is for Linux only")
-    return libraries[0]
+    return found[0]

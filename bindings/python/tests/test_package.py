@@ -27,7 +27,7 @@ def has_a_driver():
 
 
 def test_importing_loads_no_host_and_hides_none():
-    names = "{'torch', 'cupy', 'onnxruntime', 'numpy'}"
+    names = "{'torch', 'cupy', 'onnxruntime', 'numba', 'rmm', 'numpy'}"
     ran = python(f"import sys; from cuvmm import *; print({names} & {{*sys.modules, *globals()}})")
     assert (ran.stdout, ran.stderr) == ("set()\n", "")
 

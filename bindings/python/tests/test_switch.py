@@ -71,7 +71,7 @@ def test_ranks_and_their_children_are_switched_and_compile_once(tmp_path):
 @pytest.mark.parametrize(
     ("variables", "words"),
     [
-        ({"CUVMM": "jax"}, "must be 1, 0, torch or cupy"),
+        ({"CUVMM": "jax"}, "must be 1, 0, torch, cupy, numba or rmm"),
         ({"CUVMM": "cupy", "CUVMM_CONF": "limt:1G"}, "`limt` in CUVMM_CONF is not known"),
     ],
 )

@@ -1,6 +1,6 @@
-"""One CUDA memory allocator for each device, under PyTorch, ONNX Runtime and CuPy.
+"""One CUDA memory allocator for each device, under PyTorch, CuPy, Numba, RMM and ONNX Runtime.
 
-Set CUVMM=1, or start at `cuvmm.torch.install()`, `cuvmm.cupy.install()` and
+Set CUVMM=1, or start at `cuvmm.torch.install()`, its like for the next three hosts, and
 `cuvmm.onnxruntime.provider_options()`. Importing this loads none of those hosts, and no driver.
 
 A `device` of None is that of the thread's CUDA context, or 0 if it has none.
@@ -10,7 +10,9 @@ from . import _switch
 
 # The hosts stay out of `__all__`, so that `import *` doesn't hide the real ones.
 from . import cupy as cupy
+from . import numba as numba
 from . import onnxruntime as onnxruntime
+from . import rmm as rmm
 from . import torch as torch
 from ._blocks import (
     BlockInfo,

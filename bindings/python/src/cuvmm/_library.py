@@ -76,6 +76,11 @@ _PRIVATE_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_python_configure": (c_int, c_char_p, c_bool),
     "cuvmm_python_exit": (None,),
     "cuvmm_python_ort_device": (c_int, c_int),
+    "cuvmm_python_allocate_plain": (c_uint64, c_int, c_size_t),
+    "cuvmm_python_free_plain": (c_int, c_int, c_uint64),
+    "cuvmm_python_allocate_unseen": (c_uint64, c_int, c_size_t, c_size_t),
+    "cuvmm_python_free_unseen": (c_int, c_int, c_uint64, c_size_t),
+    "cuvmm_python_prepare_for_reset": (None, c_int),
 }
 
 # By `cuvmm_status`.

@@ -11,19 +11,31 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import cupy
+from . import cupy, numba, rmm
 from ._devices import configure_all
 from ._errors import InvalidArgumentError
 from .torch import _install, _settings
 
+
+def _install_in_numba() -> None:
+    """Its simulator has no memory, and a manager that the user has named stays."""
+    config = sys.modules["numba.cuda"].config
+    if config.CUDA_MEMORY_MANAGER == "default" and not config.ENABLE_CUDASIM:
+        numba.install()
+
+
+# By the module that each waits for.
 _INSTALLERS: dict[str, Callable[[], None]] = {
     "torch": functools.partial(_install.install_with, reads_environment=True),
     "cupy": cupy.install,
+    "numba.cuda": _install_in_numba,
+    "rmm": rmm.install,
 }
 _WORDS = {
     **{word: [] for word in ("0", "false", "off", "no", "none")},
     **{word: list(_INSTALLERS) for word in ("1", "true", "on", "yes", "all")},
     **{"torch": ["torch"], "pytorch": ["torch"], "cupy": ["cupy"]},
+    **{"numba": ["numba.cuda"], "rmm": ["rmm"]},
 }
 
 
@@ -45,7 +57,9 @@ def start() -> None:
 def _chosen_hosts(text: str) -> set[str]:
     words = re.findall(r"""[^\s,;+'"\ufeff]+""", text.lower())
     if not all(word in _WORDS for word in words):
-        raise InvalidArgumentError("it must be 1, 0, torch or cupy, and settings go in CUVMM_CONF")
+        raise InvalidArgumentError(
+            "it must be 1, 0, torch, cupy, numba or rmm, and settings go in CUVMM_CONF"
+        )
     return {host for word in words for host in _WORDS[word]}
 
 
