@@ -23,9 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             println!("cargo::rerun-if-changed={}", path.display());
             fs::read(path)?
         }
-        None if Path::new("bindings/run").is_dir() => {
-            fs::read(build(&out, &target)?)?
-        }
+        None if Path::new("bindings/run").is_dir() => fs::read(build(&out, &target)?)?,
         None => Vec::new(),
     };
     let mut hasher = DefaultHasher::new();

@@ -19,7 +19,7 @@ HERE = Path(__file__).parent
 WAYS = {
     "pool": ([], []),
     "tuned pool": ([], ["tuned"]),
-    "cuvmm": (["cuvmm", "run", "--"], []),
+    "cuvmm": (["cuvmm", "run", "--report", "--"], []),
 }
 
 
@@ -41,8 +41,11 @@ def commands(built: Path) -> dict[str, list[str]]:
 
 def run(command: list[str], way: str) -> Run:
     before, after = WAYS[way]
-    line = subprocess.check_output([*before, *command, *after], text=True)
-    result, seconds, used, reserved = line.split()
+    ran = subprocess.run([*before, *command, *after], capture_output=True, text=True, check=False)
+    # If cuvmm served nothing, the driver's figures would pass for its own.
+    if ran.returncode != 0 or ("peak requested" in ran.stderr) != (way == "cuvmm"):
+        raise SystemExit(f"{ran.args} ended with {ran.returncode}:\n{ran.stderr}")
+    result, seconds, used, reserved = ran.stdout.split()
     return Run(result, float(seconds), int(used) / MIB, int(reserved) / MIB)
 
 

@@ -66,5 +66,4 @@ int main(int count, char** arguments) {
   CHECK(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrUsedMemHigh, &used));
   CHECK(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemHigh, &reserved));
   std::printf("%u %f %lu %lu\n", result, seconds.count(), used, reserved);
-  CHECK(cudaDeviceReset());
 }

@@ -135,7 +135,12 @@ pub unsafe extern "C" fn cuvmm_python_configure(
         if devices::is_forked() {
             return Ok(());
         }
-        #[cfg(all(feature = "run", target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
+        #[cfg(all(
+            feature = "run",
+            target_os = "linux",
+            target_env = "gnu",
+            target_arch = "x86_64"
+        ))]
         cuvmm_run::note_python_package();
         // SAFETY: the caller's promise.
         Ok(devices::DEVICES.configure(&unsafe { text(settings, "settings") }?, are_defaults)?)

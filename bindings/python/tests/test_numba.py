@@ -1,3 +1,4 @@
+import logging
 import os
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import types
 import pytest
 
 import cuvmm
-from driver import MIB, Stream, stat
+from driver import MIB, Stream, made_by, stat
 
 cuda = pytest.importorskip("numba.cuda")
 numpy = pytest.importorskip("numpy")
@@ -37,6 +38,8 @@ def test_the_switch_installs_it_unless_the_user_has_chosen(variables, module):
 def test_frees_are_put_off_until_memory_runs_out_and_then_wait_for_every_stream():
     from cuvmm._numba_manager import MemoryManager
 
+    # Numba sets these two when it starts on a device, which it can't on the stand-in.
+    cuda.cudadrv.driver._logger = logging.getLogger()
     manager, stream = MemoryManager(context=Context()), Stream()
     manager.deallocations.memory_capacity = 1 << 40
     cuvmm.set_limit(64 * MIB)
@@ -67,5 +70,8 @@ def test_kernels_run_on_its_arrays_before_and_after_a_close():
         array = cuda.to_device(numpy.ones(MIB, numpy.float32), stream)
         double[1024, 1024, stream](array)
         assert (array.copy_to_host().sum(), stat("requested_bytes")) == (2 * MIB, 4 * MIB)
+        del array, stream
         cuda.close()
         assert stat("reserved_bytes") == 0
+        # Numba doesn't start the context again by itself.
+        made_by("cuDevicePrimaryCtxRetain", 0)

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use allocator::host::{DEVICES, Hosted, MAX_DEVICES};
+use allocator::host::{DEVICES, Hosted, MAX_DEVICES, device_count};
 use allocator::{Allocator, Backend};
 
 use crate::driver::{self, Handle, answer};
@@ -56,7 +56,8 @@ pub(crate) fn open(device: c_int) -> Option<&'static Hosted> {
     if UNSERVED.load(Relaxed) >> ordinal & 1 == 1 {
         return None;
     }
-    let why = match DEVICES.open(ordinal, Allocator::builder()) {
+    // Finding the driver takes the loader's lock, which a thread that waits for the allocator may have.
+    let why = match device_count().and_then(|_| DEVICES.open(ordinal, Allocator::builder())) {
         Ok(host) => match host.fallback_reason() {
             None => return Some(host),
             Some(reason) => reason.to_string(),

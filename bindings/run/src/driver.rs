@@ -69,11 +69,11 @@ impl Function {
     }
 }
 
-/// Calls a [`Function`] with this signature.
+/// Calls the address of a [`Function`] with this signature.
 macro_rules! call {
-    ($function:expr, ($($argument:ident: $type:ty),*)) => {{
+    ($address:expr, ($($argument:ident: $type:ty),*)) => {{
         type Signature = Option<unsafe extern "C" fn($($type),*) -> $crate::driver::Code>;
-        let address = $function.address();
+        let address = $address;
         // SAFETY: the signature is the one in `cuda.h`, and the arguments are the caller's promise.
         unsafe {
             std::mem::transmute::<*mut std::ffi::c_void, Signature>(address)
@@ -91,7 +91,7 @@ macro_rules! functions {
         #[inline]
         pub(crate) unsafe fn $name($($argument: $type),*) -> Code {
             static REAL: Function = Function::new(concat!(stringify!($name), "\0"));
-            call!(REAL, ($($argument: $type),*))
+            call!(REAL.address(), ($($argument: $type),*))
         }
     )*};
 }

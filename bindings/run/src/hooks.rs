@@ -33,7 +33,9 @@ macro_rules! hook {
         static REAL: Function = Function::new(concat!(stringify!($name), "\0"));
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> Code {
-            let forward = || call!(REAL, ($($argument: $type),*));
+            // This may take the loader's lock, and so comes before any of ours.
+            let real = REAL.address();
+            let forward = || call!(real, ($($argument: $type),*));
             if is_forked() {
                 return forward();
             }
@@ -118,6 +120,17 @@ hooks! {
     cuStreamBeginCaptureToGraph 12030, cuStreamBeginCaptureToGraph_ptsz 12030;
     (stream: Handle, graph: Handle, after: *const c_void, edges: *const c_void, count: usize, mode: c_uint)
     |call| streams::begin_capture(call, stream);
+
+    c"cuStreamBeginRecaptureToGraph":
+    cuStreamBeginRecaptureToGraph 13030, cuStreamBeginRecaptureToGraph_ptsz 13030;
+    (stream: Handle, mode: c_uint, graph: Handle, callback: *const c_void, data: *mut c_void)
+    |call| streams::begin_capture(call, stream);
+
+    c"cuStreamBeginCaptureToCig": cuStreamBeginCaptureToCig 13010, cuStreamBeginCaptureToCig_ptsz 13010;
+    (stream: Handle, parameters: *mut c_void) |call| streams::begin_capture(call, stream);
+
+    c"cuStreamEndCaptureToCig": cuStreamEndCaptureToCig 13010, cuStreamEndCaptureToCig_ptsz 13010;
+    (stream: Handle) |call| streams::end_capture(call, stream);
 
     c"cuStreamEndCapture": cuStreamEndCapture 10000, cuStreamEndCapture_ptsz 10000;
     (stream: Handle, graph: *mut Handle) |call| streams::end_capture(call, stream);

@@ -89,7 +89,7 @@ pub(crate) fn set(call: Call<impl Forward>, pool: Handle, name: c_uint) -> Code 
 
 pub(crate) fn trim(call: Call<impl Forward>, pool: Handle, keep: usize) -> Code {
     match ((call.forward)(), standing_in_for(pool)) {
-        (SUCCESS, Some(host)) => code_of(host.trim_to(keep).map(drop)),
+        (SUCCESS, Some(host)) => code_of(host.trim_idle_to(keep).map(drop)),
         (code, _) => code,
     }
 }

@@ -9,6 +9,7 @@ use super::devices::Devices;
 use super::hosted::Hosted;
 use crate::driver::{RawContext, RawStream};
 use crate::error::{Error, Result};
+use crate::heap::slow_path::trim;
 use crate::heap::{fast_path, stream_life};
 use crate::streams::StreamKey;
 use crate::units::Address;
@@ -63,6 +64,11 @@ impl Hosted {
         stream_life::hand_over(&mut heap, id, stream);
         fast_path::free(&mut heap, id);
         Ok(true)
+    }
+
+    /// [`Self::trim_to`] for the memory that no queued work can use. Like `cuMemPoolTrimTo`, it waits for none.
+    pub fn trim_idle_to(&self, target: usize) -> Result<usize> {
+        Ok(trim::trim_idle(&mut self.heap().executor(), target)?)
     }
 }
 

@@ -99,7 +99,7 @@ pub(super) fn forget_evicted(memory: &mut Memory, pool: PoolId) {
 }
 
 /// Releases what is idle now, until at most `target` bytes are held. Says how many went.
-fn trim_idle(executor: &mut Executor<'_>, target: usize) -> Outcome<usize> {
+pub(crate) fn trim_idle(executor: &mut Executor<'_>, target: usize) -> Outcome<usize> {
     let before = executor.held();
     if before > target
         || executor.pools().has_sleepers()

@@ -1,26 +1,33 @@
 //! What a program gets from the driver's functions. The scenes are in `program.cpp`.
 
 use std::env;
+use std::process::Command;
 
 use cudarc::driver::CudaContext;
 
-use super::{run, succeeding};
+use super::{FOLDER, run, succeeding};
 
-const WAYS: [[&str; 2]; 4] = [
-    ["./linked", "linked"],
-    ["./loading", "dlsym"],
-    ["./loading", "proc"],
-    ["./loading", "proc-per-thread"],
+const WAYS: [(&str, &str); 4] = [
+    ("linked", "linked"),
+    ("loading", "dlsym"),
+    ("loading", "proc"),
+    ("loading", "proc-per-thread"),
 ];
 
 fn play(flags: &[&str], scene: &str, is_real: bool) {
-    for way in WAYS {
-        let mut command = run(flags);
-        if is_real {
-            command.env("LD_LIBRARY_PATH", env::var_os("LD_LIBRARY_PATH").unwrap_or_default());
-        }
-        assert_eq!(succeeding(command.args(way).arg(scene)), "");
+    for (program, way) in WAYS {
+        let mut command = if is_real { run_on_a_gpu(flags) } else { run(flags) };
+        assert_eq!(succeeding(command.arg(FOLDER.join(program)).args([way, scene])), "");
     }
+}
+
+fn run_on_a_gpu(flags: &[&str]) -> Command {
+    let mut command = run(flags);
+    // An empty part of that path stands for the current folder.
+    command
+        .env("LD_LIBRARY_PATH", env::var_os("LD_LIBRARY_PATH").unwrap_or_default())
+        .current_dir("/");
+    command
 }
 
 macro_rules! scenes {
@@ -50,10 +57,27 @@ scenes! {
     a_programs_own_context_is_left_to_the_driver: "own_context";
     a_programs_own_pool_is_left_to_the_driver: "own_pool";
     the_default_pool_has_our_figures: "figures";
+    a_trim_waits_for_no_work: "busy_trim";
     an_address_range_is_the_blocks: "ranges";
     running_out_is_an_error_that_passes: "running_out";
     a_plain_free_waits_for_the_device: "plain" "--all";
     other_lookups_are_as_they_were: "lookups";
+}
+
+#[test]
+#[ignore = "needs a GPU and nvcc"]
+fn the_runtime_is_served_across_captures_and_resets() {
+    let (source, program) =
+        (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/run/runtime.cu"), FOLDER.join("runtime"));
+    succeeding(
+        Command::new("nvcc")
+            .args([source, "-arch=native", "--default-stream=per-thread", "-o"])
+            .arg(&program),
+    );
+    for (flags, peak) in [(&["--report"][..], "64.0"), (&["--report", "--all"], "80.0")] {
+        let errors = succeeding(run_on_a_gpu(flags).arg(&program));
+        assert!(errors.contains(&format!("peak requested {peak} MiB")), "{errors}");
+    }
 }
 
 #[test]

@@ -240,10 +240,20 @@ void figures() {
   Handle stream = new_stream();
   Pointer kept = filled(8 * MIB, 1, stream);
   OK(cuMemFreeAsync(filled(64 * MIB, 2, stream), stream));
+  OK(cuStreamSynchronize(stream));
   REQUIRE(figure(USED_NOW) == 8 && figure(USED_HIGH) == 72 && figure(RESERVED_NOW) == 72);
   OK(cuMemPoolTrimTo(default_pool(), 0)), OK(cuMemPoolSetAttribute(default_pool(), USED_HIGH, &zero));
   REQUIRE(figure(RESERVED_NOW) == 8 && figure(USED_HIGH) == 8 && figure(RESERVED_HIGH) == 72);
   OK(cuMemFreeAsync(kept, stream));
+}
+
+void busy_trim() {
+  Handle stream = new_stream();
+  Pointer block = filled(8 * MIB, 7, stream);
+  auto words = read_later(block, stream);
+  OK(cuMemFreeAsync(block, stream)), OK(cuMemPoolTrimTo(default_pool(), 0));
+  words[1] = 1, OK(cuStreamSynchronize(stream));
+  REQUIRE(words[0] == 7);
 }
 
 void ranges() {
@@ -310,7 +320,8 @@ int main(int count, char** arguments) {
       {"blocks", blocks}, {"other_stream", [] { free_on(0); }}, {"peer", peer}, {"threads", threads},
       {"destroyed_stream", destroyed_stream}, {"capture", capture}, {"reset", reset},
       {"own_context", own_context}, {"own_pool", own_pool}, {"figures", figures}, {"ranges", ranges},
-      {"running_out", running_out}, {"plain", plain}, {"plain_peer", plain_peer}, {"lookups", lookups}};
+      {"running_out", running_out}, {"plain", plain}, {"plain_peer", plain_peer}, {"lookups", lookups},
+      {"busy_trim", busy_trim}};
   find_functions(arguments[1]);
   OK(cuInit(0)), use_device(0);
   for (int index = 2; index < count; index++) {
