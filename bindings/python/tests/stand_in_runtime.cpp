@@ -40,6 +40,12 @@ void copy(char* to, int writer, const char* from, int reader, size_t size, Strea
   enqueue(stream_of(stream), [=] { return std::memcpy(to, from, size); });
 }
 
+RuntimeEvent* create_event() {
+  auto* created = new RuntimeEvent;
+  events.insert(&created->event);
+  return created;
+}
+
 void record(RuntimeEvent* event, Stream* stream) {
   *event = {std::make_shared<bool>(false), stream_of(stream).capture};
   enqueue(stream_of(stream), [has_passed = event->event] { return *has_passed = true; });
@@ -86,8 +92,8 @@ AS(cudaStreamCreateWithFlags, (Stream * *stream, unsigned), cuStreamCreate(strea
 AS(cudaStreamDestroy, (Stream * stream), cuStreamDestroy_v2(stream))
 AS(cudaStreamSynchronize, (Stream * stream), stream_of(stream).capture ? CAPTURE_UNSUPPORTED : cuStreamSynchronize(stream))
 
-CALL(cudaEventCreateWithFlags, (RuntimeEvent * *event, unsigned), *event = new RuntimeEvent)
-CALL(cudaEventDestroy, (RuntimeEvent * event), delete event)
+CALL(cudaEventCreateWithFlags, (RuntimeEvent * *event, unsigned), *event = create_event())
+CALL(cudaEventDestroy, (RuntimeEvent * event), events.erase(&event->event), delete event)
 CALL(cudaEventRecord, (RuntimeEvent * event, Stream* stream), record(event, stream))
 CALL(cudaEventRecordWithFlags, (RuntimeEvent * event, Stream* stream, unsigned), record(event, stream))
 AS(cudaEventQuery, (RuntimeEvent * event),
@@ -100,7 +106,7 @@ extern "C" int cudaStreamWaitEvent(Stream* stream, RuntimeEvent* event, unsigned
 }
 // Another process's work has always run.
 CALL(cudaIpcGetEventHandle, (char* handle, RuntimeEvent*), std::memset(handle, 1, 64))
-CALL(cudaIpcOpenEventHandle, (RuntimeEvent * *event), *event = new RuntimeEvent)
+CALL(cudaIpcOpenEventHandle, (RuntimeEvent * *event), *event = create_event())
 
 AS(cudaThreadExchangeStreamCaptureMode, (unsigned* mode), cuThreadExchangeStreamCaptureMode(mode))
 AS(cudaStreamIsCapturing, (Stream * stream, int* status), cuStreamIsCapturing(stream, status))
