@@ -219,6 +219,17 @@ fn allocate_in_new_phase(heap: &mut Heap, request: Request) -> Option<Allocation
     allocate_cached(heap, request)
 }
 
+/// Blocks that are freed on another stream than their own go into a cache that may serve no request. By
+/// the next miss `own` would be busy, and its work would keep a barrier from passing. So they are
+/// collected before that, once they are worth the calls.
+#[inline]
+pub(crate) fn collect_handed_over(heap: &mut Heap, own: StreamId) {
+    if heap.memory.usage.take_handed_over() {
+        collect_caches(heap, own);
+        fences::fence_caches(heap, Some(own));
+    }
+}
+
 /// That would close the stream if it had no user. What the driver won't say now, the slow path asks
 /// again.
 fn collect_caches(heap: &mut Heap, own: StreamId) {

@@ -57,9 +57,7 @@ pub(crate) fn hand_over(heap: &mut Heap, id: BlockId, to: StreamId) {
     match heap.blocks().state(id) {
         State::Live(from) if from == to => {}
         State::Live(from) if !heap.blocks().pool(id).is_named() => {
-            let len = heap.blocks().span(id).len();
-            heap.memory.usage.count_live(from, len, false);
-            heap.memory.usage.count_live(to, len, true);
+            heap.memory.usage.hand_over(from, to, heap.memory.blocks.span(id).len());
             heap.memory.blocks.set_state(id, State::Live(to));
             join(heap, to);
             leave(heap, from);

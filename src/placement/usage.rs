@@ -1,10 +1,13 @@
 //! How the job has used memory so far, as far as placement goes by that.
 
 use crate::types::StreamId;
+use crate::units::MIB;
 
 /// Collecting the caches takes a few driver calls, which this many allocations hardly notice. Without
 /// a pause, threads would also take each other's caches away for ever.
 const ALLOCATIONS_BETWEEN_COLLECTIONS: u64 = 128;
+/// Growing by this much takes far longer than collecting the caches.
+const HANDED_OVER_BETWEEN_COLLECTIONS: usize = 8 * MIB;
 /// A phase has ended once the live bytes have fallen to its peak over this.
 const PHASE_FALL: usize = 8;
 
@@ -41,6 +44,8 @@ pub(crate) struct Usage {
     /// Their number at the last takeover, and at the start of the phase.
     last_takeover: u64,
     phase_start: u64,
+    /// The bytes that have changed their stream since those were last collected.
+    handed_over: usize,
     /// As of the last growth, and only if room was short then.
     tight_chunk_len: Option<usize>,
 }
@@ -73,6 +78,20 @@ impl Usage {
         } else {
             (self.live, own.live) = (self.live - len, own.live - len);
         }
+    }
+
+    /// A live block changes its stream.
+    pub fn hand_over(&mut self, from: StreamId, to: StreamId, len: usize) {
+        self.count_live(from, len, false);
+        self.count_live(to, len, true);
+        self.handed_over += len;
+    }
+
+    /// Whether it is time to collect what has changed its stream. If so, the count starts again.
+    #[inline]
+    pub fn take_handed_over(&mut self) -> bool {
+        self.handed_over >= HANDED_OVER_BETWEEN_COLLECTIONS
+            && std::mem::take(&mut self.handed_over) > 0
     }
 
     /// Memory that is kept in place raises the peak as live blocks do.

@@ -7,8 +7,9 @@ use crate::allocator::{Allocator, Export, Stream};
 use crate::block::Block;
 use crate::driver::RawStream;
 use crate::error::{Error, Result};
-use crate::heap::{fast_path, free};
+use crate::heap::{Heap, fast_path, free};
 use crate::streams::StreamKey;
+use crate::sync::Guard;
 use crate::types::{Allocation, Request};
 use crate::units::{Address, BLOCK_ALIGN};
 
@@ -23,11 +24,15 @@ impl Hosted {
     #[inline]
     pub unsafe fn allocate_on(&self, bytes: usize, handle: usize) -> Result<u64> {
         let is_plain = !self.has_history() && !scopes::may_have_pool();
-        match is_plain.then(|| self.allocate_cached(bytes, RawStream(handle), false)).flatten() {
-            Some(address) => Ok(address),
-            // SAFETY: passed on to the caller.
-            None => self.allocate_in_full(bytes, &*unsafe { self.stream_of(handle) }?),
+        if is_plain
+            && let Some((mut heap, request)) = self.lock_for_request(bytes, RawStream(handle))
+            && let Some(Allocation { id, address }) = fast_path::allocate_cached(&mut heap, request)
+        {
+            heap.addresses.insert(address, id);
+            return Ok(address.0);
         }
+        // SAFETY: passed on to the caller.
+        self.allocate_in_full(bytes, &*unsafe { self.stream_of(handle) }?)
     }
 
     /// The bytes that were asked for.
@@ -71,14 +76,14 @@ impl Hosted {
         })
     }
 
-    /// A block from the general pools, if a cache has one for a stream that is known and in no capture.
+    /// A request that the caches may serve: one of a size that could fit, on a stream that is known and
+    /// in no capture.
     #[inline(always)]
-    pub(super) fn allocate_cached(
+    pub(super) fn lock_for_request(
         &self,
         bytes: usize,
         raw: RawStream,
-        is_interposed: bool,
-    ) -> Option<u64> {
+    ) -> Option<(Guard<'_, Heap>, Request)> {
         let device = self.open_device();
         if !(1..=device.total_bytes).contains(&bytes) {
             return None;
@@ -89,12 +94,7 @@ impl Hosted {
         }
         let mut heap = self.lock();
         let request = Request::new(bytes, BLOCK_ALIGN, heap.find_stream(key)?);
-        let Allocation { id, address } = fast_path::allocate_cached(&mut heap, request)?;
-        heap.addresses.insert(address, id);
-        if is_interposed {
-            heap.addresses.mark_interposed(id);
-        }
-        Some(address.0)
+        Some((heap, request))
     }
 
     #[inline(never)]

@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::heap::slow_path::trim;
 use crate::heap::{fast_path, stream_life};
 use crate::streams::StreamKey;
+use crate::types::Allocation;
 use crate::units::Address;
 
 #[allow(unsafe_code)]
@@ -29,8 +30,14 @@ impl Hosted {
     /// As for [`Self::stream_of`].
     #[inline]
     pub unsafe fn allocate_interposed(&self, bytes: usize, handle: usize) -> Result<u64> {
-        if let Some(address) = self.allocate_cached(bytes, RawStream(handle), true) {
-            return Ok(address);
+        if let Some((mut heap, request)) = self.lock_for_request(bytes, RawStream(handle)) {
+            fast_path::collect_handed_over(&mut heap, request.stream);
+            if let Some(Allocation { id, address }) = fast_path::allocate_cached(&mut heap, request)
+            {
+                heap.addresses.insert(address, id);
+                heap.addresses.mark_interposed(id);
+                return Ok(address.0);
+            }
         }
         if self.open_device().is_capturing(StreamKey::here(RawStream(handle)).raw)? {
             return Err(Error::Capture("its memory is the driver's to give"));

@@ -202,3 +202,20 @@ fn a_programs_capture_survives_all_that_goes_on_beside_it() {
     program.perform(Step::Trim);
     assert_eq!(program.rig.held(), 0);
 }
+
+#[test]
+fn a_pipeline_that_waits_for_each_step_reuses_what_its_second_stream_has_freed() {
+    let rig = HostRig::on(Backend::Vmm);
+    let mut program = Program::new(&rig);
+    let mut step = |count: usize, bytes| {
+        (0..count).for_each(|_| _ = program.allocate(Terms::Ordered, 1, bytes));
+        (0..count).for_each(|_| program.free(0, 2));
+        rig.sim.finish_all();
+    };
+    // Each size leaves scraps of the other, with which the first stream is busy before it misses.
+    let mut steps = || [(100, MIB), (3, 50 * MIB), (70, MIB / 2)].map(|it| step(it.0, it.1));
+    steps();
+    let chunks = rig.stats().chunks;
+    (0..5).for_each(|_| _ = steps());
+    assert_eq!(rig.stats().chunks, chunks);
+}
