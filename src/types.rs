@@ -71,22 +71,50 @@ impl PoolPart {
 
     #[inline]
     pub const fn sized(self, class: SizeClass) -> SizePool {
-        SizePool(2 * self.0 + class as u32)
+        SizePool(8 * self.0 + class as u32)
     }
 
     pub fn size_pools(self) -> [SizePool; 2] {
         [SizeClass::Small, SizeClass::Large].map(|class| self.sized(class))
     }
+
+    /// Those, and their free blocks on the host.
+    pub fn all_pools(self) -> impl Iterator<Item = SizePool> {
+        self.size_pools().into_iter().flat_map(|pool| [pool, pool.on_host()])
+    }
 }
 
 /// The small or the large blocks of a part. They are apart so that a small block that lives long
 /// doesn't keep a large chunk from moving.
+///
+/// The free blocks that have host memory behind them are a pool [of their own](Self::on_host), in the
+/// same reservations, so that only a request that overflows finds them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct SizePool(u32);
 
 impl SizePool {
     pub const GENERAL_SMALL: Self = PoolPart::GENERAL.sized(SizeClass::Small);
     pub const GENERAL_LARGE: Self = PoolPart::GENERAL.sized(SizeClass::Large);
+    const ON_HOST: u32 = 4;
+
+    pub fn on_host(self) -> Self {
+        Self(self.0 | Self::ON_HOST)
+    }
+
+    #[inline]
+    pub fn on_device(self) -> Self {
+        Self(self.0 & !Self::ON_HOST)
+    }
+
+    pub fn is_on_host(self) -> bool {
+        self != self.on_device()
+    }
+
+    /// Whether it is one of the two that most programs use alone.
+    #[inline]
+    pub fn is_plain(self) -> bool {
+        self <= Self::GENERAL_LARGE
+    }
 
     #[inline]
     pub fn index(self) -> usize {
@@ -95,7 +123,7 @@ impl SizePool {
 
     #[inline]
     pub fn part(self) -> PoolPart {
-        PoolPart(self.0 / 2)
+        PoolPart(self.0 / 8)
     }
 
     #[inline]
@@ -137,7 +165,7 @@ pub(crate) struct PoolOptions {
 /// A request whose figures have been checked.
 #[derive(Clone, Copy)]
 pub(crate) struct Request {
-    /// What the caller asked for: not zero, and within the device's size.
+    /// What the caller asked for: not zero, and within the device's size and the overflow.
     pub bytes: usize,
     /// The block's size, once placement has rounded it.
     pub len: usize,
@@ -198,15 +226,28 @@ pub(crate) struct Surroundings {
     pub is_mapped: [bool; 2],
 }
 
+/// What a chunk's bytes count towards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ChunkKind {
+    pub class: SizeClass,
+    pub on_host: bool,
+}
+
+impl ChunkKind {
+    pub fn on_device(class: SizeClass) -> Self {
+        Self { class, on_host: false }
+    }
+}
+
 /// A driver call that changed what the allocator holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DriverEvent {
     Reserved(usize),
     Unreserved(usize),
-    Created(SizeClass, usize),
-    Released(SizeClass, usize),
+    Created(ChunkKind, usize),
+    Released(ChunkKind, usize),
     /// Memory that went with its context.
-    Lost(SizeClass, usize),
+    Lost(ChunkKind, usize),
     Mapped,
     Unmapped,
 }

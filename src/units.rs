@@ -68,7 +68,6 @@ pub(crate) struct Span {
 }
 
 impl Span {
-    #[cfg(feature = "sim")]
     pub const EVERYTHING: Self = Self { start: Address(0), end: Address(u64::MAX) };
 
     #[inline]

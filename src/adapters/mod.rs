@@ -3,6 +3,7 @@
 mod cudarc;
 mod graph;
 pub mod host;
+mod rebalance;
 #[cfg(feature = "sim")]
 mod sim;
 mod sleep;

@@ -64,9 +64,23 @@ impl Builder {
         self.change(Change::ExpandableSegments(is_expandable))
     }
 
-    /// The most physical memory to hold, in bytes. By default only the device sets a limit.
+    /// The most of the device's memory to hold, in bytes. By default only the device sets a limit.
     pub fn limit(self, bytes: usize) -> Self {
         self.change(Change::Limit(Some(bytes)))
+    }
+
+    /// The most host memory to put behind blocks, in bytes, once the device or the limit has no more. The
+    /// default is none. Kernels and copies work on such blocks as on any others, but far more slowly.
+    ///
+    /// It needs a driver for CUDA 12.2, and is refused on the fallback.
+    pub fn overflow(self, bytes: usize) -> Self {
+        self.change(Change::Overflow(Some(bytes)))
+    }
+
+    /// Saves a snapshot whenever a request fails for lack of memory, over the one before. The process's id
+    /// is put before the file's extension.
+    pub fn snapshot_on_oom(self, path: &str) -> Self {
+        self.change(Change::SnapshotOnOom(Some(path.into())))
     }
 
     /// A limit as a share of the device's memory, from 0 to 1. The lower of the two limits holds.

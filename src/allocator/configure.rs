@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use super::Allocator;
 use crate::backend::{Backend, FallbackReason};
+use crate::backing;
 use crate::driver::cuda::require_parent;
 use crate::error::{Error, Result, warn};
 use crate::heap::inspect;
@@ -38,6 +39,9 @@ impl Allocator {
         let wants_flags = changes.contains(&Change::Exportable(true));
         let flags =
             wants_flags.then(|| pools::all_flags(self.0.kind, &self.0.device)).transpose()?;
+        if changes.iter().any(|it| matches!(it, Change::Overflow(Some(1..)))) {
+            backing::require_host_chunks(&self.0.device, self.0.kind)?;
+        }
         let mut heap = self.lock();
         let mut settings = heap.settings().clone();
         let ignored = settings.ignored(self.backend());

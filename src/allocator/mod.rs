@@ -2,10 +2,12 @@
 
 mod builder;
 mod configure;
+mod headroom;
 mod inspect;
 mod nccl;
 mod out_of_memory;
 mod pool;
+mod rebalance;
 mod sharing;
 mod sleep;
 mod stream;
@@ -16,8 +18,8 @@ use std::sync::{Arc, OnceLock};
 
 pub use self::builder::Builder;
 pub use self::inspect::Registration;
-use self::out_of_memory::Callback;
 pub use self::out_of_memory::Remedy;
+use self::out_of_memory::{Callback, Namer, Reclaim};
 pub use self::pool::{Pool, PoolBuilder};
 pub use self::sharing::{Export, Import};
 #[cfg(all(feature = "_ipc", target_os = "linux"))]
@@ -37,7 +39,7 @@ use crate::interval_map::IntervalId;
 use crate::settings::Settings;
 use crate::sync::{Guard, Mutex, SharedSlot};
 use crate::types::{Allocation, BlockId, PoolId, Request};
-use crate::units::{Address, BLOCK_ALIGN};
+use crate::units::{Address, BLOCK_ALIGN, MAX_BYTES};
 
 /// Allocates one device's memory, in the order of the streams that use it.
 ///
@@ -82,6 +84,10 @@ struct Shared {
     /// Lets a label skip the lock.
     has_history: AtomicBool,
     callback: SharedSlot<Callback>,
+    /// A host's own way to make room, which comes before overflow too.
+    reclaim: OnceLock<Reclaim>,
+    namer: OnceLock<Namer>,
+    is_polling_for_headroom: AtomicBool,
 }
 
 impl Shared {
@@ -99,6 +105,9 @@ impl Shared {
             workspace_bytes: OnceLock::new(),
             has_history: AtomicBool::new(settings.history > 0),
             callback: SharedSlot::default(),
+            reclaim: OnceLock::new(),
+            namer: OnceLock::new(),
+            is_polling_for_headroom: AtomicBool::new(false),
             heap: SharedHeap::new(device, kind, settings),
         }
     }
@@ -157,7 +166,9 @@ impl Allocator {
             return Err(Error::ForeignBlock(block));
         }
         if !block.is_empty() && !is_forked() {
-            fast_path::free(&mut self.lock(), block.id());
+            let mut heap = self.lock();
+            fast_path::free(&mut heap, block.id());
+            self.end_free(heap);
         }
         Ok(())
     }
@@ -275,7 +286,10 @@ impl Allocator {
         stream: &Stream,
     ) -> Result<Option<Request>> {
         let stream = stream.id_here(self)?;
-        if bytes > self.0.device.total_bytes {
+        let total = self.0.device.total_bytes;
+        if bytes > total
+            && bytes > MAX_BYTES.min(total + self.lock().settings().overflow.unwrap_or(0))
+        {
             // It can never fit, but is counted and reported like any other that doesn't.
             let refuse =
                 |it: &mut Executor<'_>| Err(it.out_of_memory(bytes, Some(stream), PoolId::GENERAL));

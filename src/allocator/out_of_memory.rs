@@ -1,6 +1,8 @@
 //! What a request does that no cache serves: it grows, waits, and then asks the caller's callback.
 
 use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+use std::process;
 use std::sync::Arc;
 
 use super::Allocator;
@@ -26,6 +28,12 @@ pub enum Remedy {
 }
 
 pub(super) type Callback = Arc<dyn Fn(&Allocator, &OutOfMemory) -> Remedy + Send + Sync>;
+
+/// Says whether it has made room.
+pub(super) type Reclaim = Box<dyn Fn(&Allocator) -> bool + Send + Sync>;
+
+/// Says where the block at an address was allocated.
+pub(super) type Namer = Box<dyn Fn(u64) -> Option<String> + Send + Sync>;
 
 thread_local! {
     /// The allocators whose callbacks this thread is in.
@@ -57,6 +65,20 @@ impl Allocator {
         let _old = self.0.callback.lock().replace(Arc::new(callback));
     }
 
+    /// Sets what a host does before a request overflows or fails. Only the first call counts.
+    pub(crate) fn on_shortage(&self, reclaim: impl Fn(&Self) -> bool + Send + Sync + 'static) {
+        self.0.reclaim.get_or_init(|| Box::new(reclaim));
+        self.on_out_of_memory(|it, _| if it.reclaim() { Remedy::Retry } else { Remedy::Fail });
+    }
+
+    pub(crate) fn set_namer(&self, namer: Namer) {
+        self.0.namer.get_or_init(|| namer);
+    }
+
+    fn reclaim(&self) -> bool {
+        self.0.reclaim.get().is_some_and(|reclaim| reclaim(self))
+    }
+
     #[cold]
     pub(super) fn serve_slowly(&self, request: Request, purpose: Purpose) -> Result<Allocation> {
         self.retry_with_callback(
@@ -73,23 +95,46 @@ impl Allocator {
         attempt: impl Fn(&mut Executor<'_>) -> Result<Progress<T>>,
     ) -> Result<T> {
         let (mut least, mut fruitless) = ([usize::MAX; 4], 0);
-        let mut is_counted = false;
+        let (mut is_counted, reclaim) = (false, || _ = self.reclaim());
+        let reclaim = self.0.reclaim.get().map(|_| &reclaim as &dyn Fn());
         loop {
-            let figures =
-                match retry_after_fences(self.heap(), &shortcut, &attempt, &mut is_counted) {
-                    Err(Error::OutOfMemory(figures)) => figures,
-                    outcome => return outcome,
-                };
+            let figures = match retry_after_fences(
+                self.heap(),
+                &shortcut,
+                &attempt,
+                reclaim,
+                &mut is_counted,
+            ) {
+                Err(Error::OutOfMemory(figures)) => figures,
+                outcome => return outcome,
+            };
             let pressure = pressure(&figures);
             let has_more_room = pressure.iter().zip(least).any(|(&now, least)| now < least);
             least = std::array::from_fn(|at| least[at].min(pressure[at]));
             fruitless = if has_more_room { 0 } else { fruitless + 1 };
             if fruitless == FRUITLESS_TRIES || self.ask_callback(&figures) == Remedy::Fail {
-                self.lock().recorder().count_out_of_memory();
-                return Err(figures.into());
+                return Err(self.give_up(figures).into());
             }
             self.lock().recorder().count_retry();
         }
+    }
+
+    /// Adds what only the last failure of a request is worth.
+    fn give_up(&self, mut figures: OutOfMemory) -> OutOfMemory {
+        let mut heap = self.lock();
+        heap.recorder().count_out_of_memory();
+        let path = heap.settings().snapshot_on_oom.as_deref().map(path_of_this_process);
+        drop(heap);
+        if path.is_some() || self.has_history() {
+            let snapshot = self.snapshot();
+            figures.account.groups =
+                snapshot.largest_groups(|at| self.0.namer.get().and_then(|it| it(at)));
+            figures.account.snapshot = path.map(|path| match snapshot.save(&path) {
+                Ok(()) => format!("A snapshot is in {path:?}."),
+                Err(error) => format!("The snapshot {path:?} can't be written: {error}."),
+            });
+        }
+        figures
     }
 
     fn ask_callback(&self, figures: &OutOfMemory) -> Remedy {
@@ -122,4 +167,10 @@ fn pressure(figures: &OutOfMemory) -> [usize; 4] {
         usize::MAX - limit.unwrap_or(usize::MAX),
         usize::MAX - device_free.unwrap_or(0),
     ]
+}
+
+fn path_of_this_process(given: &str) -> PathBuf {
+    let given = Path::new(given);
+    let numbered = given.with_extension(process::id().to_string());
+    numbered.with_added_extension(given.extension().unwrap_or_default())
 }

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use crate::types::DriverEvent;
+use crate::types::{ChunkKind, DriverEvent};
 
 /// The totals are the sums of all the events so far.
 #[derive(Default)]
 pub(crate) struct Ledger {
     held: usize,
+    on_host: usize,
     reserved: usize,
     /// Since the last report, like the next.
     events: Vec<DriverEvent>,
@@ -15,9 +16,14 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    /// The physical bytes, with those that the driver has yet to take back.
+    /// The physical bytes on the device, with those that the driver has yet to take back.
     pub fn held(&self) -> usize {
         self.held
+    }
+
+    /// The same on the host.
+    pub fn on_host(&self) -> usize {
+        self.on_host
     }
 
     /// The bytes of reserved addresses.
@@ -34,8 +40,10 @@ impl Ledger {
         match event {
             DriverEvent::Reserved(len) => self.reserved += len,
             DriverEvent::Unreserved(len) => self.reserved -= len,
-            DriverEvent::Created(_, len) => self.held += len,
-            DriverEvent::Released(_, len) | DriverEvent::Lost(_, len) => self.held -= len,
+            DriverEvent::Created(kind, len) => *self.total_of(kind) += len,
+            DriverEvent::Released(kind, len) | DriverEvent::Lost(kind, len) => {
+                *self.total_of(kind) -= len;
+            }
             DriverEvent::Mapped | DriverEvent::Unmapped => {}
         }
         self.events.push(event);
@@ -43,5 +51,9 @@ impl Ledger {
 
     pub(super) fn add_time(&mut self, time: Duration) {
         self.time += time;
+    }
+
+    fn total_of(&mut self, kind: ChunkKind) -> &mut usize {
+        if kind.on_host { &mut self.on_host } else { &mut self.held }
     }
 }

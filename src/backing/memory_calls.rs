@@ -15,7 +15,7 @@ use crate::driver::{
 };
 use crate::error::{DriverError, Error, Result, code};
 use crate::stats::SizeClass;
-use crate::types::{DriverEvent, SizePool};
+use crate::types::{ChunkKind, DriverEvent, SizePool};
 use crate::units::{Address, BLOCK_ALIGN, Span};
 
 /// One chunk to put behind some addresses.
@@ -40,7 +40,7 @@ pub(crate) enum Release {
     /// A chunk's place in an alias, or its old one after a move. It must come before the chunk
     /// itself, or the driver would keep the memory.
     Mapping(Mapping),
-    Chunk(Mapping, RawChunk, SizeClass),
+    Chunk(Mapping, RawChunk, ChunkKind),
     Segment(Mapping, SizeClass),
     Reservation(Span),
     Import(Address),
@@ -55,7 +55,7 @@ pub(crate) struct Backing {
     pub kind: Kind,
     pub ledger: Ledger,
     pub observers: Observers,
-    queue: ReleaseQueue,
+    pub(super) queue: ReleaseQueue,
     /// The other devices that may use the memory.
     peers: Vec<Arc<Device>>,
     /// Other processes' chunks, by the start of the reservation that they fill.
@@ -99,16 +99,17 @@ impl Backing {
         let outcome = self.timed(|this, driver| {
             // The addresses may be ones whose unmapping is still queued.
             this.queue.run(driver, &mut this.ledger)?;
+            this.require_host_memory(steps.iter().filter_map(|step| match step.source {
+                Source::New(_, flags) => Some((step.mapping.span.len(), flags)),
+                _ => None,
+            }))?;
             // Creating first leaves less to undo when memory runs out.
             for &MapStep { mapping: Mapping { span, .. }, source } in steps {
                 chunks.push(match source {
                     Source::Existing(chunk) => chunk,
                     Source::Step(index) => chunks[index],
                     Source::New(class, flags) => {
-                        let chunk = driver.create_chunk(this.device.ordinal, span.len(), flags)?;
-                        this.ledger.note(DriverEvent::Created(class, span.len()));
-                        undo.push(ReleaseCall::Release(chunk, span.len(), class));
-                        chunk
+                        this.create_chunk(driver, span.len(), class, flags, &mut undo)?
                     }
                 });
             }
@@ -130,7 +131,7 @@ impl Backing {
     pub fn allocate_segment(&mut self, len: usize, pool: SizePool) -> Outcome<[Span; 2]> {
         self.flush()?;
         let span = Span::at(self.timed(|_, driver| driver.allocate_segment(len))?, len);
-        self.ledger.note(DriverEvent::Created(pool.class(), len));
+        self.ledger.note(DriverEvent::Created(ChunkKind::on_device(pool.class()), len));
         let (start, end) = (span.start.align_up(BLOCK_ALIGN), span.end.align_down(BLOCK_ALIGN));
         self.observers.announce_mapped([Mapping { span, pool: pool.id(), reservation: start }]);
         Ok([span, Span { start, end }])
@@ -144,10 +145,12 @@ impl Backing {
         }
         match release {
             Release::Mapping(Mapping { span, .. }) => self.queue.extend([Unmap(span)]),
-            Release::Chunk(Mapping { span, .. }, chunk, class) => {
-                self.queue.extend([Unmap(span), ReleaseCall::Release(chunk, span.len(), class)]);
+            Release::Chunk(Mapping { span, .. }, chunk, kind) => {
+                self.queue.extend([Unmap(span), ReleaseCall::Release(chunk, span.len(), kind)]);
             }
-            Release::Segment(it, class) => self.queue.extend([FreeSegment(it.span, class)]),
+            Release::Segment(it, class) => {
+                self.queue.extend([FreeSegment(it.span, ChunkKind::on_device(class))])
+            }
             Release::Reservation(span) => self.queue.extend([FreeReservation(span)]),
             Release::Import(start) => {
                 self.closing_imports.remove(&start);
@@ -260,8 +263,40 @@ impl Backing {
         !self.closing_imports.is_empty()
     }
 
+    /// The driver would pin the host's last byte, and the process be killed for it.
+    pub(super) fn require_host_memory(
+        &self,
+        new: impl Iterator<Item = (usize, ChunkFlags)>,
+    ) -> Outcome {
+        let needed: usize = new.filter(|(_, flags)| flags.on_host).map(|(len, _)| len).sum();
+        if needed > 0 && needed > self.device.host_bytes_available() {
+            return Err(DriverError { call: "cuMemCreate", code: code::OUT_OF_MEMORY });
+        }
+        Ok(())
+    }
+
+    pub(super) fn create_chunk(
+        &mut self,
+        driver: &dyn Driver,
+        len: usize,
+        class: SizeClass,
+        flags: ChunkFlags,
+        undo: &mut Vec<ReleaseCall>,
+    ) -> Outcome<RawChunk> {
+        let chunk = driver.create_chunk(self.device.ordinal, len, flags)?;
+        let kind = ChunkKind { class, on_host: flags.on_host };
+        self.ledger.note(DriverEvent::Created(kind, len));
+        undo.push(ReleaseCall::Release(chunk, len, kind));
+        Ok(chunk)
+    }
+
+    /// The ordinals of the device and its peers.
+    pub(super) fn users(&self) -> impl Iterator<Item = usize> {
+        [&self.device].into_iter().chain(&self.peers).map(|device| device.ordinal)
+    }
+
     /// Maps a chunk, and opens it to the device and its peers.
-    fn map_chunk(
+    pub(super) fn map_chunk(
         &mut self,
         driver: &dyn Driver,
         span: Span,
@@ -271,17 +306,19 @@ impl Backing {
         driver.map(span, chunk)?;
         self.ledger.note(DriverEvent::Mapped);
         undo.push(ReleaseCall::Unmap(span));
-        let mut users = [&self.device].into_iter().chain(&self.peers);
-        users.try_for_each(|device| driver.set_access(span, device.ordinal))
+        self.users().try_for_each(|device| driver.set_access(span, device))
     }
 
     /// The first error is the one to report, so what fails here just stays in the queue.
-    fn roll_back(&mut self, undo: Vec<ReleaseCall>) {
+    pub(super) fn roll_back(&mut self, undo: Vec<ReleaseCall>) {
         self.queue.extend(undo.into_iter().rev());
         let _ = self.flush();
     }
 
-    fn timed<T>(&mut self, calls: impl FnOnce(&mut Self, &dyn Driver) -> Outcome<T>) -> Outcome<T> {
+    pub(super) fn timed<T>(
+        &mut self,
+        calls: impl FnOnce(&mut Self, &dyn Driver) -> Outcome<T>,
+    ) -> Outcome<T> {
         let (device, start) = (self.device.clone(), Instant::now());
         let outcome = device.call(|driver| calls(self, driver));
         self.ledger.add_time(start.elapsed());

@@ -6,6 +6,7 @@ mod ledger;
 mod memory_calls;
 mod observers;
 mod release_queue;
+mod replacement;
 mod select;
 
 mod host_store;
@@ -14,4 +15,7 @@ pub(crate) use self::host_store::HostStore;
 pub(crate) use self::kind::Kind;
 pub(crate) use self::memory_calls::{Backing, MapStep, Release, Source};
 pub(crate) use self::observers::{Caller, Mapping};
-pub(crate) use self::select::{declared_backend, select};
+pub(crate) use self::replacement::{MappedChunk, OwnedChunk};
+pub(crate) use self::select::{
+    declared_backend, obstacle_to_host_chunks, require_host_chunks, select,
+};

@@ -78,6 +78,10 @@ impl Observers {
         self.listeners.extract_if(.., |it| it.failure.is(failure)).next().map(|it| it.observer)
     }
 
+    pub fn is_watching(&self, pool: PoolId) -> bool {
+        self.listeners.iter().any(|it| it.pool.is_none_or(|own| own == pool))
+    }
+
     /// For mappings that are new only to the observers of their pool.
     pub fn announce_transferred(&mut self, mappings: Vec<Mapping>) {
         self.tell(|listener| listener.pool.is_some(), mappings, Observer::mapped);

@@ -1,4 +1,4 @@
-//! The driver calls that give things up, kept in order until they succeed.
+//! The driver calls that the tables take as made, kept in order until they succeed.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,8 +6,7 @@ use std::sync::Arc;
 use super::ledger::Ledger;
 use crate::driver::{CopyStream, Device, Driver, Outcome, RawChunk, with_second_try};
 use crate::error::DriverError;
-use crate::stats::SizeClass;
-use crate::types::DriverEvent;
+use crate::types::{ChunkKind, DriverEvent};
 use crate::units::Span;
 
 pub(super) enum ReleaseCall {
@@ -15,11 +14,15 @@ pub(super) enum ReleaseCall {
     Wait(Arc<CopyStream>),
     Unmap(Span),
     /// A chunk and its size.
-    Release(RawChunk, usize, SizeClass),
+    Release(RawChunk, usize, ChunkKind),
     /// The handle of another process's chunk.
     ReleaseImported(RawChunk),
     FreeReservation(Span),
-    FreeSegment(Span, SizeClass),
+    FreeSegment(Span, ChunkKind),
+    /// A chunk that takes another's place.
+    Map(Span, RawChunk),
+    /// For such a chunk, and the device with this ordinal.
+    SetAccess(Span, usize),
 }
 
 impl ReleaseCall {
@@ -30,14 +33,17 @@ impl ReleaseCall {
             Self::Release(chunk, ..) | Self::ReleaseImported(chunk) => driver.release_chunk(chunk),
             Self::FreeReservation(span) => driver.free_reservation(span),
             Self::FreeSegment(span, _) => driver.free_segment(span.start),
+            Self::Map(span, chunk) => driver.map(span, chunk),
+            Self::SetAccess(span, device) => driver.set_access(span, device),
         }
     }
 
     /// What it comes to when it succeeds, or else when the context is lost.
     fn event(&self, has_succeeded: bool) -> Option<DriverEvent> {
         match (self.memory(), self) {
-            (Some((class, len)), _) if has_succeeded => Some(DriverEvent::Released(class, len)),
-            (Some((class, len)), _) => Some(DriverEvent::Lost(class, len)),
+            (Some((kind, len)), _) if has_succeeded => Some(DriverEvent::Released(kind, len)),
+            (Some((kind, len)), _) => Some(DriverEvent::Lost(kind, len)),
+            (_, Self::Map(..)) if has_succeeded => Some(DriverEvent::Mapped),
             (_, Self::Unmap(_)) if has_succeeded => Some(DriverEvent::Unmapped),
             (_, Self::FreeReservation(span)) if has_succeeded => {
                 Some(DriverEvent::Unreserved(span.len()))
@@ -46,10 +52,10 @@ impl ReleaseCall {
         }
     }
 
-    fn memory(&self) -> Option<(SizeClass, usize)> {
+    fn memory(&self) -> Option<(ChunkKind, usize)> {
         match *self {
-            Self::Release(_, len, class) => Some((class, len)),
-            Self::FreeSegment(span, class) => Some((class, span.len())),
+            Self::Release(_, len, kind) => Some((kind, len)),
+            Self::FreeSegment(span, kind) => Some((kind, span.len())),
             _ => None,
         }
     }
@@ -66,6 +72,10 @@ impl ReleaseQueue {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub fn has_mappings(&self) -> bool {
+        self.0.iter().any(|call| matches!(call, ReleaseCall::Map(..) | ReleaseCall::SetAccess(..)))
     }
 
     pub fn physical_bytes(&self) -> usize {

@@ -9,11 +9,12 @@ use crate::backend::{Backend, FallbackReason};
 use crate::driver::{Attribute, ChunkFlags, Device, Driver, Granularity, Outcome};
 use crate::error::{DriverError, Error, Result, code};
 use crate::settings::Settings;
-use crate::types::SizePool;
+use crate::types::{ChunkKind, SizePool};
 use crate::units::{BLOCK_ALIGN, MAX_BYTES};
 
 /// Driver 10.2.
 const FIRST_VMM_VERSION: u32 = 10020;
+const FIRST_HOST_CHUNK_VERSION: u32 = 12020;
 
 pub(crate) fn select(device: &Arc<Device>, settings: &Settings) -> Result<Kind> {
     let kind = match settings.backend {
@@ -22,8 +23,41 @@ pub(crate) fn select(device: &Arc<Device>, settings: &Settings) -> Result<Kind> 
     };
     match (settings.backend, kind) {
         (Some(Backend::Vmm), Kind::Fallback { reason, .. }) => Err(Error::VmmUnavailable(reason)),
+        _ if settings.overflow.is_some() => require_host_chunks(device, kind).map(|()| kind),
         _ => Ok(kind),
     }
+}
+
+/// Why there can be no chunks on the host, by the driver's word.
+pub(crate) fn obstacle_to_host_chunks(device: &Device, kind: Kind) -> Outcome<Option<String>> {
+    let version = device.call(|driver| driver.version())?;
+    Ok(match kind {
+        Kind::Fallback { reason, .. } => {
+            Some(format!("the allocator is on its fallback: {reason}"))
+        }
+        _ if version < FIRST_HOST_CHUNK_VERSION => {
+            let (major, minor) = (version / 1000, version % 1000 / 10);
+            Some(format!("it needs a driver for CUDA 12.2, and this one is for {major}.{minor}"))
+        }
+        _ if device.has(Attribute::Integrated)? => {
+            Some("the device's memory is the host's already".into())
+        }
+        _ => None,
+    })
+}
+
+/// For the setting `overflow`. A job is not to learn hours later that it doesn't work.
+pub(crate) fn require_host_chunks(device: &Arc<Device>, kind: Kind) -> Result<()> {
+    let why = match (obstacle_to_host_chunks(device, kind)?, kind.granule()) {
+        (None, Some(granule)) => match try_every_call(device, granule, ChunkFlags::HOST) {
+            Err(error) if matches!(error.code, code::NOT_SUPPORTED | code::INVALID_VALUE) => {
+                format!("the driver maps no host memory for this device ({error})")
+            }
+            other => return Ok(other?),
+        },
+        (why, _) => why.unwrap_or_default(),
+    };
+    Err(Error::setting("overflow", format!("can't be used: {why}")))
 }
 
 /// The best backend by the driver's word, which takes no context.
@@ -45,7 +79,7 @@ fn best_kind(device: &Arc<Device>, limit: Option<usize>) -> Outcome<Kind> {
     }
     let tried = device.call(|driver| granule(driver, device.ordinal)).and_then(|granule| {
         if limit.is_none_or(|limit| granule <= limit) {
-            try_every_call(device, granule)?;
+            try_every_call(device, granule, ChunkFlags::default())?;
         }
         Ok(Kind::Vmm { granule })
     });
@@ -83,14 +117,15 @@ fn granule(driver: &dyn Driver, ordinal: usize) -> Outcome<usize> {
 }
 
 /// Takes one granule through its whole life. Some virtual GPUs claim support and then refuse.
-fn try_every_call(device: &Arc<Device>, granule: usize) -> Outcome {
+fn try_every_call(device: &Arc<Device>, granule: usize, flags: ChunkFlags) -> Outcome {
     let mut trial = Backing::new(device.clone(), Kind::Vmm { granule });
     let outcome = trial.reserve(granule, granule, granule).and_then(|span| {
         let (pool, reservation) = (SizePool::GENERAL_LARGE, span.start);
         let mapping = Mapping { span, pool: pool.id(), reservation };
-        let source = Source::New(pool.class(), ChunkFlags::default());
+        let source = Source::New(pool.class(), flags);
         let mapped = trial.map(&[MapStep { mapping, source }]).map(|chunks| {
-            trial.release(Release::Chunk(mapping, chunks[0], pool.class()));
+            let kind = ChunkKind { class: pool.class(), on_host: flags.on_host };
+            trial.release(Release::Chunk(mapping, chunks[0], kind));
         });
         trial.release(Release::Reservation(span));
         mapped.and_then(|()| trial.flush())

@@ -38,6 +38,7 @@ impl Report<'_> {
             "peak_requested_bytes": measured.stats.requested_bytes.all.peak,
             "peak_allocated_bytes": measured.stats.allocated_bytes.all.peak,
             "peak_physical_bytes": measured.peak_physical,
+            "peak_overflow_bytes": measured.stats.overflow_bytes.peak,
             "recorded_peak_reserved_bytes": trace.recorded_peak_reserved(),
             "chunks": counts(measured.chunks),
             "chunks_in_last_pass": counts(measured.chunks_in_last_pass),
@@ -50,7 +51,9 @@ impl Report<'_> {
     pub fn text(&self) -> String {
         let Self { arguments, trace, measured, .. } = self;
         let requested = measured.stats.requested_bytes.all.peak;
-        let (recorded, physical) = (trace.recorded_peak_reserved(), measured.peak_physical);
+        let on_host = measured.stats.overflow_bytes.peak;
+        let (recorded, physical) =
+            (trace.recorded_peak_reserved(), measured.peak_physical + on_host);
         let counts = |ChunkCounts { created, mapped, moved, unmapped, released }| {
             format!(
                 "{created} created, {mapped} mapped, {moved} moved, {unmapped} unmapped, \
@@ -74,6 +77,10 @@ impl Report<'_> {
         ];
         lines.extend(recorded.map(|recorded| held("held by the recorded allocator", recorded)));
         lines.push(held("held by cuvmm", physical));
+        lines.extend(
+            (on_host > 0)
+                .then(|| format!("{:<32}{:>12}", "  of that, on the host", Readable(on_host))),
+        );
         lines.extend(recorded.map(|recorded| {
             let verdict = if physical <= recorded { "cuvmm saves" } else { "cuvmm holds more by" };
             format!("{verdict:<32}{:>12}", Readable(recorded.abs_diff(physical)))

@@ -110,6 +110,11 @@ const RULES: &[Rule] = &[
         b.driver.set_access(b.at(0, 8), 0)?;
         b.copy(b.at(2, 4)).and_then(|()| b.driver.unmap(b.at(0, 8)))
     }),
+    ("copy across a device chunk and a host chunk", Works, |b| {
+        b.map_at(4, b.driver.create_chunk(0, 4 * b.granule, ChunkFlags::HOST)?)?;
+        b.driver.copy_within(b.at(0, 2), b.at(3, 0).start, b.stream)?;
+        b.copy(b.at(2, 4))
+    }),
     ("use a released chunk's mapping", Works, |b| {
         b.driver.release_chunk(b.chunk).and_then(|()| b.copy(b.at(0, 4)))
     }),

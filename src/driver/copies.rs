@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Device, Direction, Event, Outcome, RawHost, RawStream, with_second_try};
 use crate::error::{DriverError, code};
-use crate::units::Span;
+use crate::units::{Address, Span};
 
 /// It is non-blocking and waits for no other stream, so waiting for it can't deadlock.
 pub(crate) struct CopyStream {
@@ -22,6 +22,11 @@ impl CopyStream {
     pub fn event(&self) -> Outcome<Event> {
         let captured = DriverError { call: "cuEventRecord", code: code::CAPTURE_UNSUPPORTED };
         Event::record(&self.device, self.raw)?.ok_or(captured)
+    }
+
+    /// Queues a copy between mapped addresses.
+    pub fn copy_within(&self, from: Span, to: Address) -> Outcome {
+        self.device.call(|driver| driver.copy_within(from, to, self.raw))
     }
 
     pub fn finish(&self) -> Outcome {

@@ -116,6 +116,10 @@ impl Device {
         Ok(self.call(|driver| driver.memory_info())?.0.min(MAX_BYTES))
     }
 
+    pub fn host_bytes_available(&self) -> usize {
+        self.driver.host_bytes_available()
+    }
+
     /// A driver that is older than the attribute doesn't have the feature.
     pub fn has(&self, attribute: Attribute) -> Outcome<bool> {
         match self.driver.has(self.ordinal, attribute) {

@@ -97,6 +97,12 @@ pub(crate) struct ChunkFlags {
     pub descriptors: bool,
     pub fabric: bool,
     pub rdma: bool,
+    pub on_host: bool,
+}
+
+impl ChunkFlags {
+    /// A chunk of the host's memory can do nothing else.
+    pub const HOST: Self = Self { descriptors: false, fabric: false, rdma: false, on_host: true };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,6 +145,8 @@ pub(crate) trait Driver: Send + Sync {
     fn wait_for_context(&self) -> Outcome;
     /// Free and total bytes on the current context's device.
     fn memory_info(&self) -> Outcome<(usize, usize)>;
+    /// What chunks may still take of the host's memory. The driver itself would take it all.
+    fn host_bytes_available(&self) -> usize;
 
     fn granularity(&self, device: usize, kind: Granularity) -> Outcome<usize>;
     fn reserve(&self, len: usize, align: usize) -> Outcome<Address>;
@@ -159,6 +167,8 @@ pub(crate) trait Driver: Send + Sync {
     fn free_host(&self, base: RawHost) -> Outcome;
     /// Queues a copy. The host's bytes must lie in one allocation, which outlasts the copy.
     fn copy(&self, way: Direction, span: Span, host: RawHost, stream: RawStream) -> Outcome;
+    /// Queues a copy between mapped addresses that don't overlap.
+    fn copy_within(&self, from: Span, to: Address, stream: RawStream) -> Outcome;
 
     fn create_stream(&self) -> Outcome<RawStream>;
     fn destroy_stream(&self, stream: RawStream) -> Outcome;

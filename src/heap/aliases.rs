@@ -44,7 +44,7 @@ pub(super) fn vacate(memory: &mut Memory, block: BlockInfo, state: State) {
         if is_awake {
             count_piece(memory, piece, false);
         }
-        memory.blocks.set_state(piece, state);
+        memory.make_free(piece, state);
     }
 }
 

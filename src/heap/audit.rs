@@ -17,7 +17,7 @@ pub(crate) fn audit(executor: &Executor<'_>) -> Finding {
     let Memory { blocks, chunks, aliases, pools, .. } = &executor.memory;
     blocks.audit().and(chunks.audit()).and(aliases.audit()).and(pools.audit())?;
     audit_aliases(&executor.memory)?;
-    audit_memory(&executor.memory, executor.held() - executor.backing().queued_bytes())?;
+    audit_memory(&executor.memory, executor.held_anywhere() - executor.backing().queued_bytes())?;
     audit_pools(executor)?;
     executor.streams.table.ids().try_for_each(|stream| audit_stream(executor, stream))?;
     audit_deferred(executor)
@@ -29,6 +29,13 @@ fn audit_memory(memory @ Memory { blocks, chunks, .. }: &Memory, held: usize) ->
         ensure!(span.rounded_out(BLOCK_ALIGN) == span, "{span:?} is not whole blocks");
         ensure!(!matches!(state, State::Claimed { .. }), "{span:?} was left claimed");
     }
+    for id in blocks.ids().filter(|&id| blocks.state(id).is_free()) {
+        let (span, on_host) = (blocks.span(id), blocks.pool(id).is_on_host());
+        let host_bytes = chunks.on_host_in(span).map(Span::len).sum::<usize>();
+        let is_right = chunks.under(span).all(|it| chunks[it].is_on_host() == on_host);
+        ensure!(is_right && (host_bytes > 0) == on_host, "{span:?} is on the wrong side");
+    }
+    ensure!(memory.cold.iter().all(|&id| blocks.state(id).is_active()), "a free block is cold");
     let all = Vec::from_iter(chunks.within(Span::EVERYTHING));
     let spans = all.iter().map(|&id| chunks[id].span);
     let backed =

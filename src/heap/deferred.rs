@@ -85,10 +85,11 @@ pub(super) fn complete_free(memory: &mut Memory, id: BlockId, handle: u64, state
     } else {
         memory.count_completion(block, || handle);
     }
+    memory.cold.remove(&id);
     if block.tag.is_alias {
         aliases::vacate(memory, block, state);
     } else {
-        memory.blocks.deactivate(block, state);
+        memory.make_free(id, state);
     }
 }
 

@@ -57,10 +57,15 @@ pub(super) fn allocate_mapped(
     if let Some(target) = placement::in_free_blocks(heap.memory.view(), request, mode) {
         return Some(occupy(heap, target, request));
     }
-    let AliasFit { id, span, pieces } = placement::in_alias(heap.memory.view(), request, mode)?;
+    let fit = placement::in_alias(heap.memory.view(), request, mode)?;
+    Some(occupy_alias(heap, fit, request))
+}
+
+pub(super) fn occupy_alias(heap: &mut Heap, fit: AliasFit, request: Request) -> Allocation {
+    let AliasFit { id, span, pieces } = fit;
     let claims = pieces.iter().map(|it| heap.memory.blocks.claim(it.near, it.span)).collect();
     let block = aliases::occupy(&mut heap.memory, id, span, claims, request);
-    Some(count_allocation(heap, block, request.stream))
+    count_allocation(heap, block, request.stream)
 }
 
 /// [`allocate`] for a request that has its pool. It calls no driver, unless it collects caches.
@@ -90,9 +95,10 @@ pub(crate) fn free(heap: &mut Heap, id: BlockId) {
     let (block, table) = (heap.memory.blocks.info(id), &heap.streams.table);
     match block.tag.state {
         State::Live(stream)
-            if !block.tag.pool.is_named()
+            if block.tag.pool.is_plain()
                 && !block.tag.is_alias
-                && heap.captures.open().is_empty() =>
+                && heap.captures.open().is_empty()
+                && !heap.memory.concerns_host(block) =>
         {
             heap.memory.count_free(block, stream, || table.handle(stream));
             heap.memory.count_completion(block, || table.handle(stream));

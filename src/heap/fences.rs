@@ -42,7 +42,7 @@ pub(super) fn has_cache(Heap { memory, .. }: &Heap, stream: StreamId) -> bool {
 
 pub(super) fn has_cache_in(heap: &Heap, pool: PoolId, stream: StreamId) -> bool {
     let free = heap.memory.blocks.free();
-    pool.ordinary().size_pools().into_iter().any(|it| !free.cached(it, stream).is_empty())
+    pool.ordinary().all_pools().any(|it| !free.cached(it, stream).is_empty())
 }
 
 pub(super) fn has_unfinished(heap: &Heap, stream: StreamId) -> bool {

@@ -71,7 +71,7 @@ pub(crate) fn close_capture(heap: &mut Heap, graph: GraphId) {
     }
     lender.into_iter().for_each(|stream| return_cache(heap, stream));
     for stream in members {
-        for pool in pool.captured().size_pools() {
+        for pool in pool.captured().all_pools() {
             deferred::make_idle_in(&mut heap.memory, pool, stream, None);
         }
         stream_life::leave(heap, stream);

@@ -104,7 +104,11 @@ impl Filling {
                 memory.chunks.finish_move(moved.id, self.reservation, span);
                 memory.count_chunk(moved.id, true);
             } else {
-                memory.add_chunk(self.reservation, span, Physical::Chunk(handle, self.flags));
+                memory.add_chunk(
+                    self.reservation,
+                    span,
+                    Physical::Chunk(handle, self.plan.flags_at(span, self.flags)),
+                );
             }
         }
     }
@@ -114,11 +118,7 @@ impl Filling {
         let near = blocks.iter().find(|&&id| heap.blocks().tag(id).reservation == self.reservation);
         if let Some(&near) = near {
             let state = fences::spare_state(heap, request);
-            heap.memory.blocks.apply(self.plan.spare.iter().map(|&span| Edit {
-                near,
-                span,
-                state,
-            }));
+            heap.memory.apply_free(self.plan.spare.iter().map(|&span| Edit { near, span, state }));
         }
 
         // `cuMemUnmap` doesn't wait for the work that still uses the old addresses.
@@ -136,7 +136,9 @@ fn fill_steps(memory: &Memory, plan: &FillPlan, flags: ChunkFlags) -> Vec<MapSte
     let tag = memory.blocks.tag(plan.target.near);
     let steps = plan.maps.iter().map(|&(span, moved)| MapStep {
         mapping: memory.mapping_at(tag.reservation, span),
-        source: moved.map_or(Source::New(tag.pool.class(), flags), |it| existing(memory, it.id)),
+        source: moved.map_or(Source::New(tag.pool.class(), plan.flags_at(span, flags)), |it| {
+            existing(memory, it.id)
+        }),
     });
     steps.collect()
 }

@@ -1,16 +1,15 @@
-//! Reporting on the heap: its statistics, a snapshot, and the figures of an out-of-memory error.
+//! Reporting on the heap: its statistics, and a snapshot.
 
 use std::collections::HashMap;
 
 use super::state::Heap;
 use crate::backend::Backend;
-use crate::error::{LimitedPool, OutOfMemory};
 use crate::settings::Settings;
-use crate::snapshot::{Action, BlockState, History, Segment, SegmentBlock, Snapshot};
+use crate::snapshot::{BlockState, History, Segment, SegmentBlock, Snapshot};
 use crate::stats::{SizeClass, Stats};
 use crate::tables::{Layout, State};
-use crate::types::{BlockId, PoolId, StreamId};
-use crate::units::{MAX_BYTES, Span};
+use crate::types::{BlockId, StreamId};
+use crate::units::Span;
 
 pub(crate) fn stats(Heap { memory, .. }: &Heap) -> Stats {
     let kept = memory.pools.kept();
@@ -22,47 +21,6 @@ pub(crate) fn settings_in_force(heap: &Heap) -> Settings {
     let mut settings = heap.settings().clone();
     settings.backend = Some(backend(heap));
     settings
-}
-
-/// The figures for a request that has failed, which goes into the history too. A waking has no stream.
-pub(super) fn out_of_memory(
-    heap: &mut Heap,
-    requested: usize,
-    stream: Option<StreamId>,
-    pool: PoolId,
-    device_free: Option<usize>,
-) -> OutOfMemory {
-    let (stats, handle) = (stats(heap), stream.map_or(0, |it| heap.streams.table.handle(it)));
-    heap.recorder().history.note_failure(Action::OutOfMemory { device_free }, requested, handle);
-
-    let view = heap.memory.view();
-    let others = heap.streams.table.ids().filter(|&other| Some(other) != stream);
-    let (free, pools) = (view.blocks.free(), view.pools);
-    let cached = |other| {
-        let usable = free.pools_with_cache(other).filter(|it| pools.can_release(it.part()));
-        usable.map(move |pool| free.cached(pool, other).bytes())
-    };
-    let pending = others.flat_map(cached).sum::<usize>() + stats.pending_bytes.current;
-    let (live, held) = (stats.allocated_bytes.all.current, stats.reserved_bytes.all.current);
-    let kept_free = stats.breakdown.kept_free;
-    let limited = view.pools.get(pool).and_then(|pool| {
-        let (name, limit) = (pool.options.name.clone(), pool.options.limit?);
-        Some(Box::new(LimitedPool { name, held: pool.held(), limit }))
-    });
-    OutOfMemory {
-        device: heap.device.ordinal,
-        requested,
-        // A waking asks for whole chunks.
-        rounded: stream.map_or(0, |_| view.policy.rounded(requested.min(MAX_BYTES))).max(requested),
-        live,
-        cached: held - live - pending - kept_free,
-        pending,
-        kept_free,
-        held,
-        limit: view.policy.limit(),
-        device_free,
-        pool: limited,
-    }
 }
 
 /// What a snapshot is built from. Taking it copies flat arrays, so the lock is soon free again.
@@ -77,6 +35,8 @@ pub(crate) struct HeapCopy {
     /// Those of the pending blocks' streams.
     pending_handles: Vec<(BlockId, u64)>,
     history: History,
+    /// The addresses, in aliases too, that have the host's memory behind them. Lowest first.
+    on_host: Vec<Span>,
 }
 
 struct ReservationCopy {
@@ -112,6 +72,7 @@ impl HeapCopy {
                 .collect(),
             pending_handles: heap.holds.handles(),
             history: memory.recorder.history.clone(),
+            on_host: memory.mappings_on_host(),
         }
     }
 
@@ -120,7 +81,7 @@ impl HeapCopy {
             (HashMap::from_iter(self.pending_handles.iter().copied()), Vec::new());
         for ReservationCopy { lowest, pool_name, is_kept, resident } in &self.reservations {
             let blocks: Vec<_> = match resident {
-                Some(chunks) => chunks.iter().map(|&chunk| free_block(chunk)).collect(),
+                Some(chunks) => chunks.iter().map(|&chunk| self.free_block(chunk)).collect(),
                 None => {
                     self.layout.from(*lowest).filter_map(|id| self.describe(id, &pending)).collect()
                 }
@@ -144,7 +105,7 @@ impl HeapCopy {
 
     /// `None` for addresses that have no memory of their own.
     fn describe(&self, id: BlockId, pending: &HashMap<BlockId, u64>) -> Option<SegmentBlock> {
-        let free = free_block(self.layout.span(id));
+        let free = self.free_block(self.layout.span(id));
         let handle = |stream: StreamId| self.stream_handles[stream.0 as usize];
         let (state, stream) = match self.layout.state(id) {
             State::Live(stream) | State::LiveWithHolds(stream) => {
@@ -160,12 +121,22 @@ impl HeapCopy {
         let (requested_size, origin) = (self.layout.requested(id), self.history.origin_of(id));
         Some(SegmentBlock { requested_size, state, stream, origin, ..free })
     }
-}
 
-fn free_block(span: Span) -> SegmentBlock {
-    let (address, size, state, origin) =
-        (span.start.0, span.len(), BlockState::Free, Default::default());
-    SegmentBlock { address, size, requested_size: 0, state, stream: None, origin }
+    fn free_block(&self, span: Span) -> SegmentBlock {
+        let from = &self.on_host[self.on_host.partition_point(|it| it.end <= span.start)..];
+        let overflow_size = from.iter().map_while(|it| it.overlap(span)).map(Span::len).sum();
+        let (address, size, state, origin) =
+            (span.start.0, span.len(), BlockState::Free, Default::default());
+        SegmentBlock {
+            address,
+            size,
+            requested_size: 0,
+            state,
+            stream: None,
+            origin,
+            overflow_size,
+        }
+    }
 }
 
 fn backend(heap: &Heap) -> Backend {

@@ -1,5 +1,7 @@
 //! Blocks and chunks together: each change to one of their tables is made to all that it concerns.
 
+use std::collections::BTreeSet;
+
 use crate::backing::{Mapping, Release};
 use crate::placement::{FreeChunk, Policy, Usage, View};
 use crate::snapshot::Action;
@@ -7,7 +9,10 @@ use crate::tables::{
     AliasTable, BlockInfo, BlockMap, BlockTag, Chunk, ChunkTable, Edit, Physical, PoolBytes,
     PoolTable, Recorder, State,
 };
-use crate::types::{AliasId, BlockId, ChunkId, PoolPart, ReservationId, SizePool, StreamId};
+use crate::types::{
+    AliasId, BlockId, ChunkId, ChunkKind, InactiveSplit, PoolPart, ReservationId, SizePool,
+    StreamId,
+};
 use crate::units::Span;
 
 /// The addresses that have memory in the block map are just those of the chunks and of the blocks in
@@ -19,6 +24,8 @@ pub(super) struct Memory {
     pub pools: PoolTable,
     pub policy: Policy,
     pub usage: Usage,
+    /// The active blocks that the caller has marked as seldom used.
+    pub cold: BTreeSet<BlockId>,
     pub recorder: Recorder,
     /// What has left the tables, in order, for the executor to give back to the driver.
     pub releases: Vec<Release>,
@@ -26,8 +33,8 @@ pub(super) struct Memory {
 
 impl Memory {
     pub fn new(policy: Policy) -> Self {
-        let (blocks, chunks, aliases, pools, usage, recorder, releases) = Default::default();
-        Self { blocks, chunks, aliases, pools, policy, usage, recorder, releases }
+        let (blocks, chunks, aliases, pools, usage, cold, recorder, releases) = Default::default();
+        Self { blocks, chunks, aliases, pools, policy, usage, cold, recorder, releases }
     }
 
     #[inline(always)]
@@ -93,11 +100,54 @@ impl Memory {
         is_active: bool,
     ) {
         let split = self.chunks.count_block(tag.reservation, span, is_active, beside);
-        let sign = if is_active { 1 } else { -1 };
-        self.recorder.count_split(tag.pool.class(), split, sign);
-        if tag.pool.is_named() {
-            self.count_split_in_pool(tag.pool, sign * split.bytes);
+        self.count_split(tag.pool, split, if is_active { 1 } else { -1 });
+    }
+
+    #[inline(always)]
+    pub fn count_split(&mut self, pool: SizePool, split: InactiveSplit, sign: isize) {
+        self.recorder.count_split(pool.class(), split, sign);
+        if pool.is_named() {
+            self.count_split_in_pool(pool, sign * split.bytes);
         }
+    }
+
+    /// Whether the block is cold, or has host memory behind it.
+    #[inline(always)]
+    pub fn concerns_host(&self, block: BlockInfo) -> bool {
+        #[cold]
+        fn look(memory: &Memory, id: BlockId, span: Span) -> bool {
+            memory.cold.contains(&id) || memory.chunks.on_host_in(span).next().is_some()
+        }
+        (self.chunks.has_any_on_host() || !self.cold.is_empty()) && look(self, block.id, block.span)
+    }
+
+    /// Frees an active or claimed block that is not in an alias. Its bytes on the host are kept apart.
+    pub fn make_free(&mut self, id: BlockId, state: State) {
+        let span = self.blocks.span(id);
+        self.blocks.set_free(id, state, self.chunks.on_host_in(span));
+    }
+
+    /// [`BlockMap::apply`] for states that are free.
+    pub fn apply_free(&mut self, edits: impl IntoIterator<Item = Edit>) {
+        let claim = |edit: Edit| (self.blocks.claim(edit.near, edit.span), edit.state);
+        for (claim, state) in Vec::from_iter(edits.into_iter().map(claim)) {
+            let id = self.blocks.commit(claim, State::Claimed { has_memory: true });
+            self.make_free(id, state);
+        }
+    }
+
+    /// The memory behind `span` has changed sides, and so must its free blocks.
+    pub fn refile(&mut self, near: BlockId, span: Span) {
+        let edit = |near| {
+            let (state, span) = (self.blocks.state(near), self.blocks.span(near).overlap(span)?);
+            state.is_free().then_some(Edit { near, span, state })
+        };
+        self.apply_free(Vec::from_iter(self.blocks.covering(near, span).filter_map(edit)));
+    }
+
+    /// A block of the chunk's reservation, whose id stays valid.
+    pub fn near(&self, id: ChunkId) -> BlockId {
+        self.blocks.reservation(self.chunks[id].reservation).lowest
     }
 
     /// Adds a reservation or a fallback segment, and gives its one block.
@@ -170,7 +220,9 @@ impl Memory {
         let (mapping, class) =
             (self.mapping(id), self.pool_of(self.chunks[id].reservation).class());
         let release = match self.chunks[id].physical {
-            Physical::Chunk(handle, _) => Release::Chunk(mapping, handle, class),
+            Physical::Chunk(handle, flags) => {
+                Release::Chunk(mapping, handle, ChunkKind { class, on_host: flags.on_host })
+            }
             Physical::Segment(_) => Release::Segment(mapping, class),
             Physical::Evicted => return,
         };
@@ -213,7 +265,7 @@ impl Memory {
     }
 
     pub fn pool_of(&self, reservation: ReservationId) -> SizePool {
-        self.blocks.pool(self.blocks.reservation(reservation).lowest)
+        self.blocks.pool(self.blocks.reservation(reservation).lowest).on_device()
     }
 
     /// Lowest first.
@@ -271,6 +323,16 @@ impl Memory {
             own.chain(stale.map(move |span| self.mapping_at(id, span)))
         };
         self.blocks.reservations().flat_map(of_reservation).collect()
+    }
+
+    /// Those of the chunks on the host, in aliases too. Lowest first.
+    pub fn mappings_on_host(&self) -> Vec<Span> {
+        let homes = self.chunks.on_host_in(Span::EVERYTHING);
+        let ids = homes.flat_map(|span| self.chunks.within(span));
+        let places = |id| self.aliases.of_chunk(id).map(|it| it.1).chain([self.chunks[id].span]);
+        let mut all = Vec::from_iter(ids.flat_map(places));
+        all.sort_unstable();
+        all
     }
 
     /// The addresses of the chunks, with those that touch made one span. Each has a block near it.

@@ -28,7 +28,10 @@ mod alias_life;
 
 mod growth;
 pub(crate) mod inspect;
+pub(crate) mod replacement;
 mod waits;
+
+mod shortage;
 
 pub(crate) mod graph_memory;
 

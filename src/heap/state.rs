@@ -47,6 +47,8 @@ pub(crate) struct Heap {
     pub(super) are_fences_paused: bool,
     /// Some work uses the memory, and no fence will ever be behind it.
     pub(super) has_unfenced_work: bool,
+    /// Whether the user has been warned of that.
+    pub(super) has_overflowed: bool,
 }
 
 impl Heap {
@@ -66,6 +68,7 @@ impl Heap {
             addresses,
             are_fences_paused: false,
             has_unfenced_work: false,
+            has_overflowed: false,
         }
     }
 

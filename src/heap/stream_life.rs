@@ -69,6 +69,7 @@ pub(crate) fn hand_over(heap: &mut Heap, id: BlockId, to: StreamId) {
 /// All work has run or never will, and the context is about to be reset. No event is left, and no
 /// stream but the default ones. Live blocks stay.
 pub(crate) fn reset(heap: &mut Heap) {
+    heap.memory.usage.owe_headroom(0);
     heap.streams.table.ids().for_each(|stream| end_dependants(heap, stream));
     heap.streams.reset().into_iter().for_each(|item| deferred::run(heap, item));
     heap.streams.table.ids().for_each(|stream| deferred::make_idle(&mut heap.memory, stream, None));

@@ -35,6 +35,19 @@ pub(super) fn next_fence(
     if foreign.is_some() || is_no_help { Ok(foreign) } else { fences::final_fence(heap, own) }
 }
 
+/// Whether no wait could free more than the cache of `own`.
+pub(super) fn has_only_own_cache(heap: &Heap, own: StreamId) -> bool {
+    let mut others = heap.streams.table.watched().into_iter().filter(|&it| it != own);
+    !others.any(|it| fences::has_unfinished(heap, it)) && !has_fenced_holds(heap)
+}
+
+/// Whether a fence keeps a freed block or a dropped graph.
+pub(super) fn has_fenced_holds(Heap { streams, .. }: &Heap) -> bool {
+    let mut items = streams.table.watched().into_iter().flat_map(|it| streams.queue(it).items());
+    items.any(|it| matches!(it, Deferred::Holds(_) | Deferred::Graph(_)))
+        || streams.foreign_fences().len() > 0
+}
+
 /// No fewer than the fences that a request may have to wait for, if no other thread adds any.
 pub(super) fn most_fences(heap: &Heap) -> usize {
     heap.streams.table.ids().len() + heap.streams.foreign_fences().len()

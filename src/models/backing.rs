@@ -6,7 +6,7 @@ use super::choices::Choices;
 use crate::backing::{Backing, Kind, MapStep, Mapping, Release, Source};
 use crate::driver::sim::{Calls, Fault, SimDriver};
 use crate::driver::{ChunkFlags, Device, RawChunk};
-use crate::types::SizePool;
+use crate::types::{ChunkKind, SizePool};
 use crate::units::{MIB, Span};
 
 const GRANULE: usize = 2 * MIB;
@@ -50,7 +50,11 @@ pub(super) fn run(choices: &mut Choices<'_>) {
                 }
             }
             (3 | 4, Some((slot, chunk))) => {
-                backing.release(Release::Chunk(mapping(slot), chunk, POOL.class()));
+                backing.release(Release::Chunk(
+                    mapping(slot),
+                    chunk,
+                    ChunkKind::on_device(POOL.class()),
+                ));
                 slots[slot] = None;
             }
             (5, _) => sim.inject(
@@ -73,7 +77,7 @@ pub(super) fn run(choices: &mut Choices<'_>) {
 
     sim.clear_faults();
     for (slot, chunk) in (0..SLOTS).filter_map(|slot| Some((slot, slots[slot]?))) {
-        backing.release(Release::Chunk(mapping(slot), chunk, POOL.class()));
+        backing.release(Release::Chunk(mapping(slot), chunk, ChunkKind::on_device(POOL.class())));
     }
     backing.release(Release::Reservation(whole));
     drop(backing);

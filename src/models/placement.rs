@@ -43,6 +43,7 @@ pub(super) fn run(choices: &mut Choices<'_>) {
             mode,
             held,
             ceiling: held + choices.below(40) * GRANULE,
+            host_room: 0,
             reserved: WHOLE.len(),
             flags: ChunkFlags::default(),
             is_stream_idle: false,

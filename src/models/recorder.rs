@@ -4,14 +4,17 @@ use super::choices::Choices;
 use crate::interval_map::IntervalId;
 use crate::stats::SizeClass;
 use crate::tables::Recorder;
-use crate::types::{BlockRecord, DriverEvent, PoolPart};
+use crate::types::{BlockRecord, ChunkKind, DriverEvent, PoolPart};
 use crate::units::{Address, Span};
 
 const HELD: usize = 1 << 30;
 
 pub(super) fn run(choices: &mut Choices<'_>) {
     let (mut recorder, mut blocks) = (Recorder::default(), Vec::<BlockRecord>::new());
-    recorder.count_driver([DriverEvent::Created(SizeClass::Large, HELD)], Default::default());
+    recorder.count_driver(
+        [DriverEvent::Created(ChunkKind::on_device(SizeClass::Large), HELD)],
+        Default::default(),
+    );
     let (mut live, mut peak, mut allocated, mut freed) = (0, 0, 0, 0);
     let count = |recorder: &mut Recorder, block, is_live| {
         recorder.count_live(block, is_live);

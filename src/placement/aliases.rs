@@ -11,7 +11,7 @@ use super::view::View;
 use crate::stats::SizeClass;
 use crate::tables::State;
 use crate::types::{AliasId, Request, SizePool};
-use crate::units::{BLOCK_ALIGN, Span};
+use crate::units::{BLOCK_ALIGN, MAX_BYTES, Span};
 
 /// An alias serves a request if it is at most twice as large, apart from its first and last chunk.
 const MOST_EXCESS: usize = 2;
@@ -30,20 +30,40 @@ pub(super) fn has_aliases(View { pools, policy, .. }: View<'_>, pool: SizePool) 
 /// An alias that has room for the request, in bytes that its stream may use. It is the oldest, so that
 /// those made later in a step don't change what the next step does.
 pub(crate) fn in_alias(view: View<'_>, request: Request, mode: SearchMode) -> Option<AliasFit> {
-    let (Request { pool, stream, len, .. }, aliases) = (request, view.aliases);
-    let most = MOST_EXCESS * (len + view.policy.largest_chunk());
-    let sized = aliases.at_least(len).take_while(|&id| aliases[id].span.len() <= most);
-    let mut sized = Vec::from_iter(sized.map(|id| (aliases[id].serial, id)));
-    if sized.is_empty() || !has_aliases(view, pool) {
-        return None;
-    }
-    sized.sort_unstable();
+    let Request { pool, stream, len, .. } = request;
+    let sized =
+        Some(large_enough(view, len)).filter(|it| !it.is_empty() && has_aliases(view, pool))?;
     let runs = FreeRuns::find(view, pool, Some(stream), len);
     let is_allowed = |fit: &AliasFit| {
         let mut blocks = fit.pieces.iter().flat_map(|it| view.blocks.covering(it.near, it.span));
         mode != SearchMode::CacheFirst || blocks.all(|id| view.blocks.state(id) != State::Idle)
     };
-    sized.into_iter().filter_map(|(_, id)| fit(view, &runs, id, request)).find(is_allowed)
+    sized.into_iter().filter_map(|id| fit(view, &runs, id, request)).find(is_allowed)
+}
+
+/// The same, where up to `most` of the block's bytes may be on the host.
+pub(super) fn in_alias_with_host(
+    view: View<'_>,
+    request: Request,
+    most: usize,
+) -> Option<AliasFit> {
+    let mut runs = FreeRuns::find(view, request.pool, Some(request.stream), MAX_BYTES);
+    runs.add(FreeRuns::find(view, request.pool.on_host(), Some(request.stream), MAX_BYTES));
+    let is_allowed = |fit: &AliasFit| {
+        let on_host = fit.pieces.iter().filter(|it| view.blocks.pool(it.near).is_on_host());
+        on_host.map(|it| it.span.len()).sum::<usize>() <= most
+    };
+    let sized = large_enough(view, request.len).into_iter();
+    sized.filter_map(|id| fit(view, &runs, id, request)).find(is_allowed)
+}
+
+/// Oldest first.
+fn large_enough(View { aliases, policy, .. }: View<'_>, len: usize) -> Vec<AliasId> {
+    let most = MOST_EXCESS * (len + policy.largest_chunk());
+    let sized = aliases.at_least(len).take_while(|&id| aliases[id].span.len() <= most);
+    let mut sized = Vec::from_iter(sized);
+    sized.sort_unstable_by_key(|&id| aliases[id].serial);
+    sized
 }
 
 /// The aliases to give up: those that are broken, and the longest unused if there are too many.
@@ -79,7 +99,8 @@ impl Gathered {
     ) -> Self {
         // The driver may have come to refuse other flags.
         let suits = |chunk: FreeChunk| view.chunks[chunk.id].has_flags(flags);
-        let runs = FreeRuns::find(view, request.pool, Some(request.stream), request.len);
+        let wanted = if mode == SearchMode::Overflow { MAX_BYTES } else { request.len };
+        let runs = FreeRuns::find(view, request.pool, Some(request.stream), wanted);
         let tails = runs.0.iter().filter_map(|&run| tail(view, run)).filter(|it| suits(it.chunk));
         let tails = tails.filter(|it| request.align == BLOCK_ALIGN && it.len < request.len);
         let tail = tails.max_by_key(|it| (it.len, Reverse(it.chunk.span)));
@@ -123,6 +144,41 @@ impl Gathered {
             left,
             heads,
         }
+    }
+
+    /// What the tail and the whole chunks lack.
+    pub fn left(&self) -> usize {
+        self.left
+    }
+
+    /// Adds the host's free chunks, until no more is lacking than the device has `elsewhere`. `request` is for
+    /// the pool on the host.
+    pub fn add_from_host(
+        &mut self,
+        view: View<'_>,
+        request: Request,
+        elsewhere: usize,
+        granule: usize,
+    ) {
+        let runs = FreeRuns::find(view, request.pool, Some(request.stream), MAX_BYTES);
+        let mut whole =
+            Vec::from_iter(runs.0.iter().flat_map(|&run| chunks_in(view, run)).map(|it| it.span));
+        whole.sort_by_key(|chunk| Reverse(chunk.len()));
+        let first = self.chunks.len();
+        for (index, &chunk) in whole.iter().enumerate() {
+            let lacking = self.left.saturating_sub(elsewhere).next_multiple_of(granule);
+            // Only the alias's last chunk can be used in part, and the device's new ones come after these.
+            let may_be_last =
+                elsewhere == 0 && whole.get(index + 1).is_none_or(|it| it.len() < lacking);
+            if lacking > 0 && (chunk.len() <= lacking || may_be_last) {
+                self.left = self.left.saturating_sub(chunk.len());
+                self.chunks.push(chunk);
+            }
+        }
+        let in_full = self.chunks.len().saturating_sub(usize::from(self.left == 0)).max(first);
+        self.chunks[first..in_full].sort_unstable();
+        self.runs.add(runs);
+        self.heads.clear();
     }
 
     /// The bytes that must come from new chunks.

@@ -18,6 +18,8 @@ pub(super) struct PlanLimits {
     pub budget: usize,
     /// The total never passes this.
     pub ceiling: usize,
+    /// What new chunks may take on the host, once the ceiling has been reached.
+    pub host_room: usize,
     /// How much the request's pool may gain.
     pub allowance: usize,
     pub may_move: bool,
@@ -39,8 +41,8 @@ pub(super) struct Filler<F> {
 
 impl<F: FnOnce() -> Vec<(FreeChunk, ChunkTraits)>> Filler<F> {
     pub fn new(target: Target, limits: PlanLimits, held: usize, find_chunks: F) -> Self {
-        let (released, maps, moves_busy_chunks, spare) = Default::default();
-        let plan = FillPlan { target, released, maps, moves_busy_chunks, spare };
+        let (released, maps, on_host, moves_busy_chunks, spare) = Default::default();
+        let plan = FillPlan { target, released, maps, on_host, moves_busy_chunks, spare };
         Self { limits, total: held, find_chunks: Some(find_chunks), free: BTreeMap::new(), plan }
     }
 
@@ -65,7 +67,14 @@ impl<F: FnOnce() -> Vec<(FreeChunk, ChunkTraits)>> Filler<F> {
         let is_shared = if upwards { target.end < needed.end } else { needed.start < target.start };
         while filled < needed.len() {
             let wanted = self.wanted(needed.len() - filled, room - filled, is_shared);
-            let (len, moved) = self.next_chunk(wanted, needed.len() - filled, room - filled)?;
+            let (len, moved) = match self.next_chunk(wanted, needed.len() - filled, room - filled) {
+                Some(on_device) => on_device,
+                None => {
+                    let len = self.next_on_host(wanted)?;
+                    self.plan.on_host.push(at(filled, len));
+                    (len, None)
+                }
+            };
             self.plan.maps.push((at(filled, len), moved));
             filled += len;
         }
@@ -129,6 +138,12 @@ impl<F: FnOnce() -> Vec<(FreeChunk, ChunkTraits)>> Filler<F> {
         (len > 0).then_some((len, None))
     }
 
+    fn next_on_host(&mut self, wanted: usize) -> Option<usize> {
+        self.limits.host_room = self.limits.host_room.checked_sub(wanted)?;
+        self.limits.allowance = self.limits.allowance.checked_sub(wanted)?;
+        Some(wanted)
+    }
+
     fn move_chunk(
         &mut self,
         (chunk, traits): (FreeChunk, ChunkTraits),
@@ -169,6 +184,7 @@ mod tests {
         tolerance: 2,
         budget: HELD,
         ceiling: usize::MAX,
+        host_room: 0,
         allowance: usize::MAX,
         may_move: true,
         may_overshoot: true,
@@ -221,6 +237,16 @@ mod tests {
         let made = |ceiling, len| bytes(PlanLimits { ceiling, ..LIMITS }, len, &[]).map(|it| it[0]);
         assert_eq!([made(HELD + 16, 9), made(HELD + 15, 9)], [Some(16), Some(10)]);
         assert_eq!(made(HELD + 9, 9), None);
+    }
+
+    #[test]
+    fn the_host_gives_what_is_past_the_ceiling() {
+        let limits = PlanLimits { ceiling: HELD + 2, may_overshoot: false, ..LIMITS };
+        let on_host = |host_room| {
+            plan(PlanLimits { host_room, ..limits }, span(0, 16), span(0, 100), &[IDLE])
+        };
+        assert_eq!(on_host(6).unwrap().on_host, [span(10, 6)]);
+        assert!(on_host(5).is_none());
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::iter::successors;
 
 use super::plan::{FreeChunk, Target};
 use super::view::View;
-use crate::tables::{Run, State};
+use crate::tables::{BlockTag, Run, State};
 use crate::types::{SizePool, StreamId};
 use crate::units::{Address, Span};
 
@@ -62,10 +62,17 @@ impl FreeRuns {
         let mut runs: Vec<Run> = Vec::with_capacity(largest.len());
         for block in largest {
             if runs.last().is_none_or(|last| last.span.end <= block.start) {
-                runs.push(blocks.run_around(block.id, usize::MAX, |it| it.is_free_for(stream)));
+                let joins = |it: BlockTag| it.pool == pool && it.state.is_free_for(stream);
+                runs.push(blocks.run_around(block.id, usize::MAX, joins));
             }
         }
         Self(runs)
+    }
+
+    /// `others` are of another pool.
+    pub fn add(&mut self, others: Self) {
+        self.0.extend(others.0);
+        self.0.sort_unstable_by_key(|run| run.span);
     }
 
     pub fn at(&self, address: Address) -> Option<Run> {

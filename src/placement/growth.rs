@@ -12,7 +12,10 @@ use crate::units::Span;
 /// Whether the request fits under the limits beside what is live.
 pub(crate) fn can_ever_fit(view: View<'_>, Request { pool, len, .. }: Request) -> bool {
     let named = view.pools.get(pool.id());
-    view.usage.live() + len <= view.policy.capacity()
+    let overflow = if view.pools.is_isolated(pool.id()) { 0 } else { view.policy.overflow() };
+    // The live bytes may be on the host, whatever the cap is now.
+    let live = view.usage.live().saturating_sub(view.chunks.host_bytes());
+    live + len <= view.policy.capacity() + overflow
         && named.is_none_or(|it| it.options.limit.is_none_or(|limit| it.live + len <= limit))
 }
 
@@ -47,6 +50,17 @@ fn with_chunks(
             return Some(plan);
         }
     }
+    in_place(view, request, conditions, limits, target)
+}
+
+/// With no `target`, addresses come first.
+pub(super) fn in_place(
+    view: View<'_>,
+    request: Request,
+    conditions: Conditions,
+    limits @ PlanLimits { granule, .. }: PlanLimits,
+    target: Option<Target>,
+) -> Option<Plan> {
     let Some(target) = target else {
         let least = request.len + request.align.saturating_sub(granule);
         return Some(reserve(view, conditions, least, granule, false));
@@ -86,7 +100,7 @@ fn created_for(shortfall: usize, request: Request, limits: PlanLimits, held: usi
     if shortfall > 0 && usual <= room / 2 { least.max(usual) } else { least }
 }
 
-fn with_alias(
+pub(super) fn with_alias(
     view @ View { blocks, .. }: View<'_>,
     request: Request,
     conditions: Conditions,
@@ -147,7 +161,8 @@ fn fill(
 ) -> Option<FillPlan> {
     let enough =
         2 * (target.missing + if limits.may_overshoot { limits.chunk_len } else { limits.granule });
-    let find_chunks = || movable::find(view, request, target, conditions, enough);
+    let find_chunks =
+        || movable::find(view, request, Some(target.span), target.missing, conditions, enough);
     let holes = target::holes(view.blocks, target.near, target.span);
     Filler::new(target, limits, conditions.held, find_chunks).fill(&holes)
 }

@@ -23,7 +23,7 @@ pub(super) fn limits(
     let named = view.pools.get(pool.id());
     let chunk_len = named.map_or(usual, |it| policy::named_chunk_len(usual, len, &it.options));
     let budget = match mode {
-        SearchMode::LastResort => ceiling,
+        SearchMode::LastResort | SearchMode::Overflow => ceiling,
         // Slack spares a job calls that repeat. Each new graph would need them all the same.
         _ if pool.part().is_captured() || mode == SearchMode::CacheFirst => held,
         // Taking a large chunk for a few small blocks would break that chunk's aliases.
@@ -36,11 +36,12 @@ pub(super) fn limits(
         tolerance: policy::size_tolerance(pool.class()),
         budget: budget.min(policy.short_of(ceiling)),
         ceiling,
+        host_room: conditions.host_room,
         allowance: view.pools.allowance(pool.id()),
         may_move: policy.may_move(),
         // A chunk that was enlarged for the sake of exports would stick out too far.
         may_overshoot: policy.settings().chunk_size.is_some()
-            && mode != SearchMode::LastResort
+            && matches!(mode, SearchMode::Usual | SearchMode::CacheFirst)
             && chunk_len <= usual,
     }
 }

@@ -2,10 +2,11 @@
 
 use super::aliases::has_aliases;
 use super::free_runs::{FreeRuns, chunks_in, is_idle};
-use super::plan::{Conditions, FreeChunk, Target};
+use super::plan::{Conditions, FreeChunk};
 use super::view::View;
 use crate::tables::Run;
 use crate::types::{BlockId, Request, SizePool};
+use crate::units::{MAX_BYTES, Span};
 
 /// A miss looks at this many pools with free chunks, and one more for each granule that it lacks. A
 /// shortage releases the chunks of the rest.
@@ -28,7 +29,8 @@ pub(super) struct ChunkTraits {
 pub(super) fn find(
     view @ View { blocks, chunks, pools, .. }: View<'_>,
     request: Request,
-    target: Target,
+    target: Option<Span>,
+    missing: usize,
     conditions: Conditions,
     enough: usize,
 ) -> Vec<(FreeChunk, ChunkTraits)> {
@@ -39,13 +41,15 @@ pub(super) fn find(
             || is_spared(view, pool, request, conditions)
     };
     let (mut found, mut movable) = (Vec::new(), 0);
-    for pool in sources(view, request, target).into_iter().filter(|pool| !stays(pool)) {
+    for pool in sources(view, request, missing).into_iter().filter(|pool| !stays(pool)) {
         let FreeRuns(mut runs) =
-            FreeRuns::with_chunks(view, pool, stream, target.missing, conditions.has_fences);
+            FreeRuns::with_chunks(view, pool, stream, missing, conditions.has_fences);
         runs.sort_by_key(|&run| rank(view, run));
         for run in runs {
             let first = found.len();
-            for chunk in chunks_in(view, run).filter(|it| it.span.overlap(target.span).is_none()) {
+            for chunk in chunks_in(view, run)
+                .filter(|it| target.is_none_or(|span| it.span.overlap(span).is_none()))
+            {
                 let traits = ChunkTraits {
                     len: chunk.span.len(),
                     is_busy: !conditions.is_stream_idle && !is_idle(view, chunk),
@@ -69,13 +73,20 @@ pub(super) fn find(
     found
 }
 
+/// What all of those come to, where they can be moved or traded for new ones.
+pub(super) fn bytes(view: View<'_>, request: Request, conditions: Conditions) -> usize {
+    let all = find(view, request, None, MAX_BYTES, conditions, MAX_BYTES).into_iter();
+    let is_usable = |it: &ChunkTraits| !it.is_busy || it.can_move && view.policy.may_move();
+    all.map(|(_, traits)| traits).filter(is_usable).map(|it| it.len).sum()
+}
+
 /// The pools to look at. The request's own is always among them.
 fn sources(
     View { pools, policy, .. }: View<'_>,
     request: Request,
-    target: Target,
+    missing: usize,
 ) -> Vec<SizePool> {
-    let most = MOST_POOLS + target.missing / policy.granule().unwrap_or(usize::MAX);
+    let most = MOST_POOLS + missing / policy.granule().unwrap_or(usize::MAX);
     let mut sources = Vec::from_iter(pools.releasable().take(most));
     for own in request.pool.part().size_pools() {
         if pools.can_release(own.part()) && !sources.contains(&own) {

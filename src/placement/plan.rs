@@ -11,6 +11,8 @@ pub(crate) enum SearchMode {
     CacheFirst,
     /// Searches everywhere, and asks for as little as will do.
     LastResort,
+    /// Takes all that the device has, and the rest from the host.
+    Overflow,
 }
 
 /// What the driver and the streams say at the moment of a miss.
@@ -21,6 +23,8 @@ pub(crate) struct Conditions {
     pub held: usize,
     /// The most that may be held now.
     pub ceiling: usize,
+    /// What new chunks may take of the host's memory.
+    pub host_room: usize,
     /// The bytes of reserved addresses.
     pub reserved: usize,
     /// Those of new chunks.
@@ -59,10 +63,19 @@ pub(crate) struct FillPlan {
     pub released: Vec<FreeChunk>,
     /// Where each chunk goes, and which one moves there. With `None`, one is created.
     pub maps: Vec<(Span, Option<FreeChunk>)>,
+    /// Those of the new chunks that are on the host.
+    pub on_host: Vec<Span>,
     /// Whether queued work on the request's stream may still use the chunks that move.
     pub moves_busy_chunks: bool,
     /// What the chunks add beyond the target.
     pub spare: Vec<Span>,
+}
+
+impl FillPlan {
+    /// Those of the new chunk at `span`, in a pool that has `own`.
+    pub fn flags_at(&self, span: Span, own: ChunkFlags) -> ChunkFlags {
+        if self.on_host.contains(&span) { ChunkFlags::HOST } else { own }
+    }
 }
 
 /// A place for a request in an alias that exists.
@@ -91,7 +104,6 @@ impl AliasPlan {
     }
 }
 
-/// It has a fill, an alias or both.
 pub(crate) struct MapPlan {
     pub fill: Option<FillPlan>,
     pub alias: Option<AliasPlan>,
@@ -109,6 +121,7 @@ pub(crate) enum Plan {
         is_alias: bool,
     },
     Map(MapPlan),
+    InAlias(AliasFit),
     /// On the fallback, allocate a segment of this many bytes.
     AllocateSegment(usize),
     /// On the fallback, hand an idle segment of the general pool to the request's pool.
@@ -122,7 +135,7 @@ impl Plan {
                 plan.fill.iter().flat_map(|it| &it.maps).any(|(_, moved)| moved.is_none())
             }
             Self::AllocateSegment(_) => true,
-            Self::Reserve { .. } | Self::TakeSegment(_) => false,
+            Self::Reserve { .. } | Self::InAlias(_) | Self::TakeSegment(_) => false,
         }
     }
 }

@@ -25,9 +25,11 @@ const CHUNKS_IN_EXPORT: usize = 32;
 
 /// Added to any slack but none, so that a small job can settle too.
 const FIXED_SLACK: usize = 32 * MIB;
-/// The driver refuses the last of what it calls free, and a refusal costs every idle chunk. So this
-/// much of the device is asked for only when there is nothing to move.
-const LEFT_TO_DRIVER: usize = 16 * MIB;
+/// cuBLAS, NCCL and the loading of kernels take their memory from the driver, which also refuses the last
+/// of what it calls free. So this much of the device is asked for only when there is nothing to move.
+const HEADROOM: usize = 384 * MIB;
+/// On a small device it is the memory over this.
+const HEADROOMS_IN_DEVICE: usize = 32;
 
 /// The settings in force, and what follows from them on one device.
 pub(crate) struct Policy {
@@ -61,7 +63,16 @@ impl Policy {
         self.settings.limit(self.device_bytes)
     }
 
-    /// The most that could ever be held.
+    pub fn headroom(&self) -> usize {
+        HEADROOM.min(self.device_bytes / HEADROOMS_IN_DEVICE)
+    }
+
+    /// The most that may be held on the host.
+    pub fn overflow(&self) -> usize {
+        self.settings.overflow.unwrap_or(0)
+    }
+
+    /// The most that could ever be held on the device.
     pub fn capacity(&self) -> usize {
         self.device_bytes.min(self.limit().unwrap_or(usize::MAX))
     }
@@ -111,7 +122,11 @@ impl Policy {
 
     /// The most that a budget may be under `ceiling`, which is the limit or what the device has.
     pub(super) fn short_of(&self, ceiling: usize) -> usize {
-        if self.limit() == Some(ceiling) { ceiling } else { ceiling.saturating_sub(LEFT_TO_DRIVER) }
+        if self.limit() == Some(ceiling) {
+            ceiling
+        } else {
+            ceiling.saturating_sub(self.headroom())
+        }
     }
 
     /// What a stream with a competitor may have, live and cached, before it gathers its own chunks. The
@@ -126,7 +141,7 @@ impl Policy {
         self.settings.chunk_size.unwrap_or(by_peak.min(ceiling / CHUNKS_IN_ROOM).max(1))
     }
 
-    pub(super) fn largest_chunk(&self) -> usize {
+    pub fn largest_chunk(&self) -> usize {
         self.settings.chunk_size.unwrap_or(LARGEST_CHUNK).max(self.granule.unwrap_or(0))
     }
 
@@ -215,7 +230,7 @@ mod tests {
     #[test]
     fn a_budget_may_reach_the_limit_and_not_the_end_of_the_device() {
         let policy = with("limit:1GiB");
-        assert_eq!([GIB, 512 * MIB, MIB].map(|it| policy.short_of(it)), [GIB, 496 * MIB, 0]);
+        assert_eq!([GIB, 512 * MIB, MIB].map(|it| policy.short_of(it)), [GIB, 128 * MIB, 0]);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::plan::{SearchMode, Target};
-use crate::tables::{BlockMap, State};
+use crate::tables::{BlockMap, BlockTag, State};
 use crate::types::{BlockId, Request, SizePool};
 use crate::units::{Address, Span};
 
@@ -63,10 +63,11 @@ fn around(
     request @ Request { len, align, .. }: Request,
     mode: SearchMode,
 ) -> impl Iterator<Item = Target> {
-    let is_usable = |state: State| match state {
+    let is_usable = |tag: BlockTag| match tag.state {
+        _ if tag.pool.is_on_host() => false,
         State::Hole => true,
         State::Idle => mode != SearchMode::CacheFirst,
-        _ => state.is_free_for(Some(request.stream)),
+        state => state.is_free_for(Some(request.stream)),
     };
     let run = blocks.run_around(anchor, request.padded_len(), is_usable).span;
     let Span { start, end } = blocks.span(anchor);

@@ -2,7 +2,7 @@
 
 use super::plan::FreeChunk;
 use super::view::View;
-use crate::types::{BlockId, Request, ReservationId, SizePool, StreamId};
+use crate::types::{BlockId, PoolId, Request, ReservationId, SizePool, StreamId};
 use crate::units::Span;
 
 /// Idle chunks of `pools` that come to `excess` bytes, or all of them.
@@ -83,4 +83,22 @@ pub(crate) fn in_unused_chunks(
         Some((block.id, all.overlap(block.span())?))
     });
     parts.collect()
+}
+
+/// Whether a chunk that could be released waits for one of these streams.
+pub(crate) fn has_cached_chunks(view: View<'_>, streams: &[StreamId]) -> bool {
+    in_unused_chunks(view, streams)
+        .iter()
+        .any(|&(id, _)| view.pools.can_release(view.blocks.pool(id).part()))
+}
+
+/// A pool that is kept in place, and whose own trim would give back this many bytes of the device.
+pub(crate) fn kept_pool_with(view: View<'_>, bytes: usize) -> Option<PoolId> {
+    let pools = view.pools.stream_ordered().map(SizePool::id);
+    let mut kept =
+        pools.filter(|&it| view.pools.is_kept(it.ordinary()) && !view.pools.is_asleep(it));
+    kept.find(|pool| {
+        let idle = plan_trim(view, &pool.ordinary().size_pools(), bytes);
+        idle.iter().map(|chunk| chunk.span.len()).sum::<usize>() >= bytes
+    })
 }

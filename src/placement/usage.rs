@@ -46,6 +46,8 @@ pub(crate) struct Usage {
     phase_start: u64,
     /// The bytes that have changed their stream since those were last collected.
     handed_over: usize,
+    /// With fewer live bytes than this, the device's headroom can be given back. 0 if that is free.
+    owes_headroom_below: usize,
     /// As of the last growth, and only if room was short then.
     tight_chunk_len: Option<usize>,
 }
@@ -105,6 +107,17 @@ impl Usage {
 
     pub fn note_room(&mut self, tight_chunk_len: Option<usize>) {
         self.tight_chunk_len = tight_chunk_len;
+    }
+
+    /// This many bytes of the device's headroom are held.
+    pub fn owe_headroom(&mut self, bytes: usize) {
+        self.owes_headroom_below =
+            if bytes > 0 && self.live > 0 { self.live.saturating_sub(bytes) + 1 } else { 0 };
+    }
+
+    #[inline(always)]
+    pub fn owes_headroom(&self) -> bool {
+        self.live < self.owes_headroom_below
     }
 
     /// After a sleep, an earlier peak is no licence to grow again.

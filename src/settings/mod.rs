@@ -5,6 +5,7 @@ mod parse;
 mod values;
 
 use std::fmt;
+use std::path::Path;
 
 pub(crate) use self::divisions::Divisions;
 #[cfg(all(feature = "cli", unix))]
@@ -14,7 +15,7 @@ pub(crate) use self::parse::{from_environment, parse};
 pub(crate) use self::values::size;
 use crate::backend::Backend;
 use crate::error::{Error, Result};
-use crate::units::MIB;
+use crate::units::{MAX_BYTES, MIB};
 
 pub(crate) const VARIABLE: &str = "CUVMM_CONF";
 
@@ -54,6 +55,8 @@ pub(crate) enum Change {
     History(usize),
     Backtraces(bool),
     Exportable(bool),
+    Overflow(Option<usize>),
+    SnapshotOnOom(Option<String>),
     /// A key of PyTorch's that has no meaning here.
     Foreign(&'static str),
 }
@@ -72,6 +75,9 @@ pub(crate) struct Settings {
     pub history: usize,
     pub backtraces: bool,
     pub is_exportable: bool,
+    /// The most bytes on the host. It is never 0.
+    pub overflow: Option<usize>,
+    pub snapshot_on_oom: Option<String>,
     foreign: Vec<&'static str>,
 }
 
@@ -94,6 +100,10 @@ impl Settings {
             Change::History(entries) => self.history = entries,
             Change::Backtraces(is_on) => self.backtraces = is_on,
             Change::Exportable(is_on) => self.is_exportable = is_on,
+            Change::Overflow(bytes) => {
+                self.overflow = bytes.filter(|&it| it > 0).map(|it| it.min(MAX_BYTES));
+            }
+            Change::SnapshotOnOom(path) => self.snapshot_on_oom = path,
             Change::Foreign(key) if self.foreign.contains(&key) => {}
             Change::Foreign(key) => self.foreign.push(key),
         }
@@ -115,6 +125,19 @@ impl Settings {
     pub fn limit(&self, device_bytes: usize) -> Option<usize> {
         let by_fraction = self.memory_fraction.map(|share| (device_bytes as f64 * share) as usize);
         self.limit.into_iter().chain(by_fraction).min()
+    }
+
+    /// A text that lifts whichever of those two are below `bytes`.
+    pub fn raising_limit(&self, bytes: usize, device_bytes: usize) -> String {
+        let size = self
+            .limit
+            .filter(|&it| it < bytes)
+            .map(|_| format!("limit:{}MiB", bytes.div_ceil(MIB)));
+        let thousandths = (bytes as f64 / device_bytes as f64 * 1000.0).floor() + 1.0;
+        let share = self.memory_fraction.filter(|it| ((device_bytes as f64 * it) as usize) < bytes);
+        let share = share
+            .map(|_| format!("per_process_memory_fraction:{}", thousandths.min(1000.0) / 1000.0));
+        Vec::from_iter(size.into_iter().chain(share)).join(",")
     }
 
     pub fn max_split_bytes(&self) -> Option<usize> {
@@ -150,10 +173,12 @@ impl fmt::Display for Settings {
         let items = [
             ("backend", or(self.backend, "auto")),
             ("limit", or(self.limit.map(values::exact_size), "none")),
+            ("overflow", or(self.overflow.map(values::exact_size), "none")),
             ("slack", or(slack, "unlimited")),
             ("chunk_size", or(self.chunk_size.map(values::exact_size), "auto")),
             ("history", self.history.to_string()),
             ("backtraces", self.backtraces.to_string()),
+            ("snapshot_on_oom", or(self.snapshot_on_oom.as_ref(), "none")),
             ("exportable", self.is_exportable.to_string()),
             ("roundup_power2_divisions", self.divisions.to_string()),
             ("per_process_memory_fraction", or(self.memory_fraction, "1")),
@@ -191,8 +216,31 @@ impl Change {
                 "backtraces",
                 "needs the feature `backtrace`, which only a Rust program can turn on".into(),
             ),
+            Self::SnapshotOnOom(Some(ref path)) => match path_problem(path) {
+                Some(problem) => ("snapshot_on_oom", format!("can't be {path:?}: {problem}")),
+                None => return Ok(()),
+            },
             _ => return Ok(()),
         };
         Err(Error::setting(key, problem))
+    }
+}
+
+/// The settings' text must parse back, and a job is not to learn at its end that it has no snapshot.
+fn path_problem(text: &str) -> Option<&'static str> {
+    let path = Path::new(text);
+    let folder = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
+    if text.contains([',', ';', '#', '[', ']', '\n', '\r', '\0']) {
+        Some("a setting's value has no comma, semicolon, `#`, bracket or line break")
+    } else if path.file_name().is_none() || path.is_dir() || text.ends_with('/') {
+        Some("it is a folder, so add a file's name")
+    } else if !folder.is_dir() {
+        Some(if text.starts_with('~') {
+            "write the home folder out"
+        } else {
+            "there is no such folder"
+        })
+    } else {
+        None
     }
 }

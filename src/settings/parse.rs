@@ -10,9 +10,14 @@ const MAX_BYTES: usize = 4096;
 
 type Reader = fn(&str) -> Result<Change, String>;
 
-const KEYS: [(&str, Reader); 12] = [
+/// The only key whose value keeps its letter case, and may have a colon.
+const PATH_KEY: &str = "snapshot_on_oom";
+
+const KEYS: [(&str, Reader); 14] = [
     ("backend", backend),
     ("limit", |text| optional(text, size).map(Change::Limit)),
+    ("overflow", overflow),
+    (PATH_KEY, path),
     ("slack", slack),
     ("chunk_size", |text| optional(text, size).map(Change::ChunkSize)),
     ("history", history),
@@ -52,8 +57,7 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Change>> {
         return Err(Error::setting(start, format!("starts a text of over {MAX_BYTES} bytes")));
     }
     let mut changes: Vec<(&str, Change)> = Vec::new();
-    let text = text.to_lowercase();
-    let lines = text.split(['\n', '\r']).filter_map(|line| line.split('#').next());
+    let lines = text.split(['\n', '\r']).map(without_comment);
     for item in items(&Vec::from_iter(lines).join("\n")) {
         let (key, change) = read(item)?;
         change.check()?;
@@ -92,10 +96,22 @@ impl Change {
     }
 }
 
+/// A `#` in the middle of a path stays, so that the path is refused and not cut short.
+fn without_comment(line: &str) -> &str {
+    let before = line.split('#').next().unwrap_or(line);
+    let last = before.rsplit([',', ';']).next().unwrap_or(before).to_lowercase().replace('-', "_");
+    if last.contains(PATH_KEY) && bare(&last).len() >= last.trim_start().len() {
+        line
+    } else {
+        before
+    }
+}
+
 /// Without the variable's name, which a line from a shell or an `.env` file starts with.
 fn unassigned(item: &str) -> &str {
     let is_variable = |name: &str| {
-        let name = name.strip_prefix("export ").unwrap_or(name).trim();
+        let name = name.to_lowercase();
+        let name = name.strip_prefix("export ").unwrap_or(&name).trim();
         name.ends_with("_conf")
             && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_')
     };
@@ -122,10 +138,15 @@ fn pair(item: &str) -> Option<(&str, &str)> {
 
 fn read(item: &str) -> Result<(&'static str, Change)> {
     let (typed, value) = pair(item).unwrap_or((item, ""));
+    let typed = &typed.to_lowercase();
     let name = typed.replace('-', "_");
+    let lowered = value.to_lowercase();
+    let value = if name == PATH_KEY { value } else { &lowered };
     // Only a list has pairs of its own.
     let rest =
         value.strip_prefix('[').map_or(value, |it| it.split_once(']').unzip().1.unwrap_or(""));
+    // A path may have those signs, but not after a space.
+    let rest = if name == PATH_KEY { rest.split_once(' ').unzip().1.unwrap_or("") } else { rest };
     if rest.contains([':', '=', '[']) {
         return Err(Error::setting(typed, "runs into the next: put a comma between settings"));
     }
@@ -186,6 +207,21 @@ fn backend(text: &str) -> Result<Change, String> {
         "native" => Ok(Change::Foreign("backend:native")),
         "cudamallocasync" => Ok(Change::Foreign("backend:cudaMallocAsync")),
         _ => Err("expected auto, vmm or fallback".into()),
+    }
+}
+
+fn overflow(text: &str) -> Result<Change, String> {
+    if matches!(text, "unlimited" | "auto" | "true" | "on") {
+        return Err("it needs a cap, such as 8GiB".into());
+    }
+    optional(text, size).map(Change::Overflow)
+}
+
+fn path(text: &str) -> Result<Change, String> {
+    let word = text.to_lowercase();
+    match switch(&word) {
+        Ok(true) => Err("expected a file, such as out_of_memory.pickle".into()),
+        off => Ok(Change::SnapshotOnOom((off.is_err() && word != "none").then(|| text.into()))),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Every segment and block at one moment, and the history that led there.
 
+mod groups;
 mod history;
 mod origin;
 mod paged_vec;
@@ -73,6 +74,8 @@ pub struct SegmentBlock {
     /// legacy stream is 0.
     pub stream: Option<u64>,
     pub(crate) origin: Origin,
+    /// The part of its bytes that is [on the host](crate::Builder::overflow).
+    pub overflow_size: usize,
 }
 
 /// What a [`SegmentBlock`] is doing.

@@ -67,6 +67,7 @@ fn write_segment(
             ("stream", 0),
         ],
     )?;
+    overflow(out, sum(|it| it.overflow_size))?;
     texts(out, &[("segment_type", if segment.is_small { "small" } else { "large" })])?;
     out.text("segment_pool_id")?;
     out.pair(segment.pool.into(), 0)?;
@@ -93,6 +94,7 @@ fn write_block(
     out.begin_dict()?;
     numbers(out, &[("address", block.address), ("size", size), ("requested_size", requested)])?;
     numbers(out, block.stream.map(|stream| ("stream", stream)).as_slice())?;
+    overflow(out, block.overflow_size as u64)?;
     texts(out, &[("state", state)])?;
     stacks.write(out, &block.origin)?;
     out.end_dict()
@@ -149,6 +151,10 @@ impl Stacks {
         self.written.insert(origin.clone(), out.remember()?);
         Ok(())
     }
+}
+
+fn overflow(out: &mut Pickler<impl Write>, bytes: u64) -> Result<()> {
+    numbers(out, (bytes > 0).then_some(("overflow_size", bytes)).as_slice())
 }
 
 fn numbers(out: &mut Pickler<impl Write>, fields: &[(&str, u64)]) -> Result<()> {

@@ -44,7 +44,7 @@ pub struct Stats {
     pub inactive_split_bytes: SplitGauge,
     /// Runs of addresses with memory behind them.
     pub segment: SplitGauge,
-    /// All the physical memory that is held.
+    /// All the physical memory that is held, with any that has overflowed to the host.
     pub reserved_bytes: SplitGauge,
     /// Requests that were short of memory and had another try, and the tries that the
     /// [callback](crate::Allocator::on_out_of_memory) asked for.
@@ -69,6 +69,8 @@ pub struct Stats {
     pub driver_time: Duration,
     /// Where the physical memory is now.
     pub breakdown: Breakdown,
+    /// The part of `reserved_bytes` that is [on the host](crate::Builder::overflow).
+    pub overflow_bytes: Gauge,
 }
 
 /// Driver calls that succeeded, one for each chunk.
@@ -92,7 +94,7 @@ pub struct ChunkCounts {
 /// Every statistic by its flat name, for the code that must miss none.
 struct Parts<'a> {
     by_pool: [(&'static str, &'a mut SplitGauge); 9],
-    whole: [(&'static str, &'a mut Gauge); 5],
+    whole: [(&'static str, &'a mut Gauge); 6],
     counts: [(&'static str, &'a mut u64); 7],
     driver_time: &'a mut Duration,
 }
@@ -177,6 +179,7 @@ impl Stats {
             chunks: ChunkCounts { created, mapped, moved, unmapped, released },
             driver_time,
             breakdown: _,
+            overflow_bytes,
         } = self;
         Parts {
             by_pool: [
@@ -196,6 +199,7 @@ impl Stats {
                 ("sleeping_bytes", sleeping_bytes),
                 ("workspace_bytes", workspace_bytes),
                 ("address_bytes", address_bytes),
+                ("overflow_bytes", overflow_bytes),
             ],
             counts: [
                 ("num_alloc_retries", num_alloc_retries),

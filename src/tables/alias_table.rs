@@ -143,6 +143,13 @@ impl AliasTable {
         ids
     }
 
+    /// Puts a chunk where one has gone, in an alias that still has its block.
+    pub fn add_slot(&mut self, id: AliasId, slot: Slot) {
+        self.by_chunk.insert((slot.chunk, id), slot.span);
+        let slots = &mut self.aliases[id.0 as usize].slots;
+        slots.insert(slots.partition_point(|it| it.span < slot.span), slot);
+    }
+
     /// The alias that has this address. There must be one.
     pub fn at(&self, address: Address) -> AliasId {
         *self.by_address.range(..=address).next_back().expect("the address is in an alias").1

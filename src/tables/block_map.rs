@@ -33,7 +33,7 @@ pub(crate) struct Reservation {
 }
 
 /// Blocks tile each reservation. A hole or a free block is in just the index that its tag names, and
-/// has no neighbour in the same state.
+/// has no neighbour in the same index and state.
 ///
 /// It is read through its [`Layout`].
 #[derive(Default)]
@@ -108,6 +108,7 @@ impl BlockMap {
         self.by_part.insert((pool.part(), id));
         for block in self.from(lowest).collect::<Vec<_>>() {
             self.unindex(block);
+            let pool = if self.pool(block).is_on_host() { pool.on_host() } else { pool };
             self.layout.map.value_mut(block).pool = pool;
             if let Some(row) = self.tag(block).row() {
                 self.free.get_mut(pool, row).insert(Entry::new(block, self.layout.span(block)));
@@ -168,7 +169,27 @@ impl BlockMap {
     /// Only the ids of the blocks that merge can become invalid.
     pub fn set_state(&mut self, id: BlockId, state: State) -> BlockId {
         self.unindex(id);
-        self.put(id, BlockTag { state, ..self.tag(id) })
+        let tag = self.layout.map.value_mut(id);
+        if !state.is_free() {
+            tag.pool = tag.pool.on_device();
+        }
+        let tag = BlockTag { state, ..*tag };
+        self.put(id, tag)
+    }
+
+    /// Frees an active or claimed block, of which the parts `on_host`, highest first, have host memory.
+    pub fn set_free(&mut self, id: BlockId, state: State, on_host: impl Iterator<Item = Span>) {
+        let (whole, tag) = (self.span(id), BlockTag { state, ..self.tag(id) });
+        let (host, device) = (tag.pool.on_host(), tag.pool.on_device());
+        let cuts = on_host.flat_map(|part| [(part.end, device), (part.start, host)]);
+        let mut top = whole.end;
+        for (at, pool) in cuts.chain([(whole.start, device)]) {
+            if at < std::mem::replace(&mut top, at) {
+                let part = if at == whole.start { id } else { self.layout.map.split(id, at) };
+                self.layout.map.value_mut(part).pool = pool;
+                self.put(part, BlockTag { pool, ..tag });
+            }
+        }
     }
 
     /// The same for an active block, which is in no index.
@@ -237,7 +258,8 @@ impl BlockMap {
         map.value_mut(id).state = tag.state;
         let Some(row) = tag.row() else { return id };
         let (index, [below, above]) = (self.free.get_mut(tag.pool, row), map.beside(id));
-        let joins = |&(_, other): &(BlockId, &BlockTag)| other.state == tag.state;
+        let joins =
+            |&(_, other): &(BlockId, &BlockTag)| other.state == tag.state && other.pool == tag.pool;
         let [below, above] =
             [below.filter(joins).map(|it| it.0), above.filter(joins).map(|it| it.0)];
         if let Some(above) = above {
@@ -285,20 +307,25 @@ impl BlockMap {
         let (mut reached, mut indexed) = (0, 0);
         for reservation in self.reservations() {
             let Reservation { span: whole, lowest } = self.reservation(reservation);
-            let (pool, mut end, mut below) = (self.pool(lowest), whole.start, None);
+            let (pool, mut end, mut below) = (self.pool(lowest).on_device(), whole.start, None);
             ensure!(self.by_part.contains(&(pool.part(), reservation)), "{whole:?} is not listed");
             for id in self.from(lowest) {
                 let (span, tag @ BlockTag { state, .. }) = (self.span(id), self.tag(id));
                 let is_linked = span.start == end && self.below(id) == below;
                 ensure!(is_linked && span.len() > 0, "{span:?} is linked wrongly");
                 let shared = BlockTag { state, reservation, ..self.tag(lowest) };
+                let shared = BlockTag {
+                    pool: if tag.pool.is_on_host() && state.is_free() {
+                        pool.on_host()
+                    } else {
+                        pool
+                    },
+                    ..shared
+                };
                 ensure!(tag == shared, "{span:?} is tagged wrongly");
                 if let Some(row) = tag.row() {
-                    ensure!(
-                        below.is_none_or(|it| self.state(it) != state),
-                        "{span:?} is not merged"
-                    );
-                    let (index, entry) = (self.free.get(pool, row), Entry::new(id, span));
+                    ensure!(below.is_none_or(|it| self.tag(it) != tag), "{span:?} is not merged");
+                    let (index, entry) = (self.free.get(tag.pool, row), Entry::new(id, span));
                     ensure!(index.at_least(entry.len).any(|it| it == entry), "{span:?} is lost");
                     indexed += 1;
                 }

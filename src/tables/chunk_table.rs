@@ -42,6 +42,10 @@ impl Chunk {
         matches!(self.physical, Physical::Chunk(_, own) if own == flags)
     }
 
+    pub fn is_on_host(&self) -> bool {
+        self.has_flags(ChunkFlags::HOST)
+    }
+
     /// Its free bytes, if it has an active block too.
     pub fn inactive_split_bytes(&self) -> usize {
         if self.active > 0 { self.span.len() - self.active } else { 0 }
@@ -81,6 +85,8 @@ impl Granules {
 pub(crate) struct ChunkTable {
     chunks: Slab<Chunk>,
     by_address: BTreeMap<Address, ChunkId>,
+    /// The addresses of those on the host, by their start. They never move.
+    on_host: BTreeMap<Address, Span>,
     /// By reservation.
     granules: Vec<Granules>,
     /// The mappings that moved chunks have left behind, by their start.
@@ -120,6 +126,7 @@ impl ChunkTable {
         let id = ChunkId(self.chunks.insert(chunk) as u32);
         self.smallest = Some(span.len().min(self.smallest.unwrap_or(usize::MAX)));
         self.list(id);
+        self.set_physical(id, physical);
         id
     }
 
@@ -127,6 +134,7 @@ impl ChunkTable {
         let chunk = self.chunks.remove(id.0 as usize);
         debug_assert_eq!(chunk.active, 0);
         self.by_address.remove(&chunk.span.start);
+        self.on_host.remove(&chunk.span.start);
         chunk
     }
 
@@ -146,7 +154,29 @@ impl ChunkTable {
 
     /// For a sleep and a waking.
     pub fn set_physical(&mut self, id: ChunkId, physical: Physical) {
-        self.chunks[id.0 as usize].physical = physical;
+        let chunk = &mut self.chunks[id.0 as usize];
+        chunk.physical = physical;
+        self.on_host.remove(&chunk.span.start);
+        self.on_host.extend(chunk.is_on_host().then_some((chunk.span.start, chunk.span)));
+    }
+
+    /// For a chunk that takes another's place under active blocks: the bytes of those that start or end in it.
+    pub fn set_active(&mut self, id: ChunkId, bytes: usize) {
+        self.chunks[id.0 as usize].active = bytes;
+    }
+
+    #[inline(always)]
+    pub fn has_any_on_host(&self) -> bool {
+        !self.on_host.is_empty()
+    }
+
+    pub fn host_bytes(&self) -> usize {
+        self.on_host.values().map(|span| span.len()).sum()
+    }
+
+    /// The parts of `span` that are on the host, highest first.
+    pub fn on_host_in(&self, span: Span) -> impl Iterator<Item = Span> {
+        self.on_host.range(..span.end).rev().map_while(move |(_, chunk)| chunk.overlap(span))
     }
 
     pub fn set_graph_output(&mut self, id: ChunkId, has_graph_output: bool) {

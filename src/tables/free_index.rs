@@ -38,7 +38,7 @@ impl Fit {
 pub(crate) struct FreeIndex {
     /// By pool, and then by row. An index is made when it gets its first entry.
     indexes: Vec<Vec<SizeIndex>>,
-    /// The caches in named pools that may have an entry, but for those in the memory of graphs.
+    /// The caches in pools that are not plain which may have an entry, but for those in the memory of graphs.
     named_caches: BTreeSet<(Row, SizePool)>,
 }
 
@@ -98,7 +98,7 @@ impl FreeIndex {
 
     #[inline(always)]
     pub(super) fn get_mut(&mut self, pool: SizePool, Row(row): Row) -> &mut SizeIndex {
-        if pool.is_named() {
+        if !pool.is_plain() {
             self.note_named(pool, Row(row));
         }
         if self.indexes.get(pool.index()).is_some_and(|rows| row < rows.len()) {

@@ -26,6 +26,7 @@ pub(crate) struct Holds {
     blocks: HashMap<BlockId, Entry>,
     /// By stream, the number of blocks that it is a user of.
     uses: Vec<usize>,
+    exports_so_far: u64,
 }
 
 impl Holds {
@@ -88,9 +89,14 @@ impl Holds {
 
     /// Says that one of the block's holds is an export, or no longer is.
     pub fn mark_export(&mut self, block: BlockId, is_export: bool) {
+        self.exports_so_far += u64::from(is_export);
         if let Some(Entry { exports, .. }) = self.blocks.get_mut(&block) {
             *exports = if is_export { *exports + 1 } else { *exports - 1 };
         }
+    }
+
+    pub fn exports_so_far(&self) -> u64 {
+        self.exports_so_far
     }
 
     /// Each with its number of exports.

@@ -38,6 +38,10 @@ impl State {
         self == Self::Idle || matches!(self, Self::Cached(owner, _) if Some(owner) == stream)
     }
 
+    pub fn is_free(self) -> bool {
+        matches!(self, Self::Idle | Self::Cached(..))
+    }
+
     /// Whether it is a block that is live or pending, or part of one.
     #[inline]
     pub fn is_active(self) -> bool {
@@ -60,6 +64,7 @@ impl State {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct BlockTag {
+    /// Only a free block's says that it is on the host.
     pub pool: SizePool,
     pub state: State,
     pub reservation: ReservationId,
@@ -175,9 +180,9 @@ impl Layout {
             .take_while(move |&id| self.span(id).start < span.end)
     }
 
-    /// The block with the neighbours whose state `joins`, until `reach` bytes lie on each side.
-    pub fn run_around(&self, id: BlockId, reach: usize, joins: impl Fn(State) -> bool) -> Run {
-        let joined = |id: Option<BlockId>| id.filter(|&id| joins(self.state(id)));
+    /// The block with the neighbours whose tag `joins`, until `reach` bytes lie on each side.
+    pub fn run_around(&self, id: BlockId, reach: usize, joins: impl Fn(BlockTag) -> bool) -> Run {
+        let joined = |id: Option<BlockId>| id.filter(|&id| joins(self.tag(id)));
         let (middle, mut lowest, mut highest) = (self.span(id), id, id);
         while middle.start - self.span(lowest).start < reach
             && let Some(below) = joined(self.below(lowest))

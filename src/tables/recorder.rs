@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use crate::snapshot::{Action, History};
 use crate::stats::{Breakdown, Counters, Gauge, Meter, PoolStats, SizeClass, Stats};
-use crate::types::{BlockRecord, DriverEvent, InactiveSplit, PoolId, SizePool, Surroundings};
+use crate::types::{
+    BlockRecord, ChunkKind, DriverEvent, InactiveSplit, PoolId, SizePool, Surroundings,
+};
 use crate::units::Span;
 
 /// The core writes here and decides nothing by it, so reading or resetting it changes no placement.
@@ -138,21 +140,26 @@ impl Recorder {
     }
 
     pub fn count_driver(&mut self, events: impl IntoIterator<Item = DriverEvent>, time: Duration) {
-        let Stats { reserved_bytes, address_bytes, chunks, driver_time, .. } = &mut self.stats;
+        let Stats { reserved_bytes, overflow_bytes, address_bytes, chunks, driver_time, .. } =
+            &mut self.stats;
+        let mut count = |ChunkKind { class, on_host }, bytes| {
+            reserved_bytes.change(class, bytes);
+            overflow_bytes.change(if on_host { bytes } else { 0 });
+        };
         *driver_time += time;
         for event in events {
             match event {
                 DriverEvent::Reserved(len) => address_bytes.add(len),
                 DriverEvent::Unreserved(len) => address_bytes.sub(len),
-                DriverEvent::Created(class, len) => {
-                    reserved_bytes.add(class, len);
+                DriverEvent::Created(kind, len) => {
+                    count(kind, len as isize);
                     chunks.created += 1;
                 }
-                DriverEvent::Released(class, len) => {
-                    reserved_bytes.sub(class, len);
+                DriverEvent::Released(kind, len) => {
+                    count(kind, -(len as isize));
                     chunks.released += 1;
                 }
-                DriverEvent::Lost(class, len) => reserved_bytes.sub(class, len),
+                DriverEvent::Lost(kind, len) => count(kind, -(len as isize)),
                 DriverEvent::Mapped => chunks.mapped += 1,
                 DriverEvent::Unmapped => chunks.unmapped += 1,
             }

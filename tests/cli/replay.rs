@@ -147,6 +147,17 @@ fn a_limit_is_met_or_ends_the_replay_with_figures() {
 }
 
 #[test]
+fn it_tells_how_much_would_overflow_on_a_smaller_card() {
+    let (file, flags) = (pickle(&mid_run()), "--sim-memory 256MiB --config overflow:1GiB");
+    let report = replay_bytes(&file, &format!("--json {flags}")).json();
+    assert_eq!(
+        [&report["peak_physical_bytes"], &report["peak_overflow_bytes"]],
+        [248 * MIB, 32 * MIB]
+    );
+    assert!(replay_bytes(&file, flags).stdout.contains("on the host             32.00 MiB"));
+}
+
+#[test]
 fn a_recording_that_was_paused_replays_with_a_warning() {
     let history = ["alloc", "alloc", "free_completed", "free_completed"].map(|it| event(it, 0, 8));
     let outcome =

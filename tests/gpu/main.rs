@@ -27,5 +27,6 @@ mod cublas;
 mod graphs;
 mod inspection;
 mod memory;
+mod overflow;
 mod pools;
 mod streams;

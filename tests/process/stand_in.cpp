@@ -33,7 +33,7 @@ namespace {
 #define HAS_POOLS false
 #endif
 
-constexpr int DEVICES = 2;
+constexpr int DEVICES = 2, HOST_NUMA = 3;
 constexpr size_t DEVICE_BYTES = size_t{1} << 30;
 constexpr size_t GRANULE = size_t{2} << 20;
 enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, DEINITIALIZED = 4, STUB_LIBRARY = 34, INVALID_CONTEXT = 201, NOT_READY = 600, NOT_SUPPORTED = 801, UNKNOWN = 999 };
@@ -75,7 +75,8 @@ std::mutex mutex;
 std::deque<Stream> streams{{0}, {1}};
 std::set<Event*> events;
 std::map<char*, Mapping> mappings;
-size_t used[DEVICES];
+// The last is the host's.
+size_t used[DEVICES + 1];
 // The process that called first.
 std::atomic<pid_t> owner = 0;
 // By graph: how many executables it has, less one once it is destroyed, and what runs at -1.
@@ -259,7 +260,7 @@ extern "C" int cuMemCreate(Chunk** chunk, size_t size, const Properties* propert
   if (before_each_chunk && !before_each_chunk()) {
     return OUT_OF_MEMORY;
   }
-  int outcome = OUT_OF_MEMORY, device = properties->device;
+  int outcome = OUT_OF_MEMORY, device = properties->location_type == HOST_NUMA ? DEVICES : properties->device;
   int code = call([&] {
     if (used[device] + size <= DEVICE_BYTES) {
       *chunk = new Chunk{memfd_create("chunk", MFD_CLOEXEC), device, size, properties->handle_types == 1};

@@ -138,8 +138,8 @@ fn a_pools_limit_is_kept_named_and_no_burden_on_the_others() {
                 pool.allocate_aligned(bytes, 2 * MIB, &lane.stream).unwrap_err().to_string();
             let held = held_by(&pool) / MIB;
             let figures =
-                format!("; the pool \"cache\" holds {held}.00 MiB of its limit of 1.00 GiB");
-            assert!(refusal.ends_with(&figures), "{refusal}");
+                format!("The pool \"cache\" holds {held}.00 MiB of its limit of 1.00 GiB");
+            assert!(refusal.contains(&figures), "{refusal}");
         }
         assert!(pool.stats().reserved_bytes.peak <= GIB && rig.held() > 4 * GIB);
         [live, small].into_iter().for_each(|block| rig.give(block, &lane));

@@ -89,12 +89,10 @@ fn out_of_memory_says_where_the_memory_is() {
     let (cached, pending) = (rig.take(64 * MIB, &a), rig.take(128 * MIB, &b));
     rig.give(cached, &a);
     rig.give(pending, &b);
-    assert_eq!(
-        rig.refused(768 * MIB, &a).to_string(),
-        "out of memory on device 0: asked for 768.00 MiB; live 512.00 MiB, cached 64.00 MiB, \
-         pending 128.00 MiB, free but kept 0 B, held 704.00 MiB; limit 1.00 GiB; \
-         free on the device 79.31 GiB"
-    );
+    let cuvmm::OutOfMemory { live, cached, pending, kept_free, held, limit, .. } =
+        rig.refused(768 * MIB, &a);
+    assert_eq!([live, cached, pending, kept_free, held].map(|it| it / MIB), [512, 64, 128, 0, 704]);
+    assert_eq!(limit, Some(GIB));
     assert_eq!(rig.sim.ledger().waits, 0, "waiting could not have helped");
 }
 

@@ -138,6 +138,18 @@ impl Rig {
         self.sim.ledger().physical.current
     }
 
+    pub fn on_host(&self) -> usize {
+        self.sim.ledger().on_host.current
+    }
+
+    pub fn host_part(&self, block: &Block) -> usize {
+        self.sim.host_bytes_in(block.address(), block.len())
+    }
+
+    pub fn held_anywhere(&self) -> usize {
+        self.held() + self.on_host()
+    }
+
     pub fn peak(&self) -> usize {
         self.sim.ledger().physical.peak
     }
@@ -159,7 +171,8 @@ impl Rig {
     pub fn assert_sound(&self) {
         assert_eq!(self.audit(), Ok(()));
         assert_eq!(self.sim.violations(), [""; 0]);
-        assert_eq!(self.stats().reserved_bytes.all.current, self.held());
+        assert_eq!(self.stats().reserved_bytes.all.current, self.held_anywhere());
+        assert_eq!(self.stats().overflow_bytes.current, self.on_host());
         assert_eq!(self.sim.current_context(), None);
     }
 }
@@ -214,6 +227,12 @@ pub fn launch(graph: &Graph) {
 pub fn sleep(pool: &Pool, contents: Contents) -> Result<()> {
     // SAFETY: the simulated driver touches no memory.
     unsafe { pool.sleep(contents) }
+}
+
+#[allow(unsafe_code)]
+pub fn rebalance(allocator: &Allocator) -> Result<()> {
+    // SAFETY: the simulated driver touches no memory.
+    unsafe { allocator.rebalance() }
 }
 
 /// A stream as a host names it: the allocator doesn't keep it alive, so it must be forgotten.

@@ -5,8 +5,9 @@ use cuvmm::{Allocator, Backend, Builder, Error, Slack};
 
 use crate::rig::*;
 
-const DEFAULTS: &str = "backend:vmm,limit:none,slack:0.005,chunk_size:auto,history:0,\
-    backtraces:false,exportable:false,roundup_power2_divisions:1,per_process_memory_fraction:1,\
+const DEFAULTS: &str = "backend:vmm,limit:none,overflow:none,slack:0.005,chunk_size:auto,\
+    history:0,backtraces:false,snapshot_on_oom:none,\
+    exportable:false,roundup_power2_divisions:1,per_process_memory_fraction:1,\
     garbage_collection_threshold:none,max_split_size_mb:none";
 
 fn rig(text: &str) -> Rig {
@@ -36,6 +37,8 @@ fn each_setting_is_the_same_by_builder_and_by_text() {
         (new().backend(Backend::Fallback), "backend:fallback"),
         (new().expandable_segments(false), "backend:fallback"),
         (new().limit(8 * GIB), "limit:8GiB"),
+        (new().overflow(8 * GIB), "overflow:8GiB"),
+        (new().snapshot_on_oom("Full.pickle"), "snapshot_on_oom:Full.pickle"),
         (new().limit(1025), "limit:1025B"),
         (new().slack(Slack::Fraction(0.25)), "slack:0.25"),
         (new().config("slack:off"), "slack:0"),
@@ -253,5 +256,5 @@ fn a_segment_that_is_already_split_stays_of_use() {
 fn a_request_that_fails_for_its_rounding_says_so() {
     let rig = rig("roundup_power2_divisions:2");
     let message = rig.refused(65 * GIB, &rig.lane()).to_string();
-    assert!(message.contains("asked for 65.00 GiB, rounded up to 96.00 GiB;"), "{message}");
+    assert!(message.contains("asked for 65.00 GiB, rounded up to 96.00 GiB."), "{message}");
 }

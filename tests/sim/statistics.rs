@@ -26,6 +26,8 @@ fn exercise(rig: &Rig) {
     sleep(&pool, cuvmm::Contents::Discard).and_then(|()| rig.free(sleeper)).unwrap();
     rig.cycle(GIB, &user);
     rig.cycle(2 * GIB, &lane);
+    rig.configure("overflow:1GiB").unwrap();
+    rig.cycle(2 * GIB + MIB, &lane);
     rig.trim().unwrap();
 }
 

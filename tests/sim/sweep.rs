@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use cuvmm::host::{Captures, Hosted};
 use cuvmm::sim::{Calls, Fault, SimConfig, SimDriver, SimStream};
-use cuvmm::{Allocator, Backend, Block, Builder, Contents, Rdma};
+use cuvmm::{Allocator, Backend, Block, Builder, Contents, Error, Rdma};
 
 use crate::rig::*;
 
@@ -17,8 +17,14 @@ const ILLEGAL_ADDRESS: u32 = 700;
 type Script = fn(&Stage) -> Leftovers;
 type Leftovers = Option<(cuvmm::Pool, Vec<Block>)>;
 
-const SCRIPTS: [Script; 4] =
-    [streams_and_graphs, sleep_and_sharing, a_hosts_graphs, thread_streams];
+/// Each with its settings.
+const SCRIPTS: [(Script, &str); 5] = [
+    (streams_and_graphs, ""),
+    (sleep_and_sharing, ""),
+    (a_hosts_graphs, ""),
+    (thread_streams, ""),
+    (overflow_and_rebalance, "overflow:16MiB,chunk_size:4MiB"),
+];
 
 struct Stage {
     a: Lane,
@@ -30,9 +36,9 @@ struct Stage {
 }
 
 impl Stage {
-    fn new(backend: Backend, is_hosted: bool) -> Self {
+    fn new(settings: &Builder, is_hosted: bool) -> Self {
         let sim = SimDriver::new(SimConfig::default().devices(2).compute_major(8));
-        let settings = settings(backend).simulated(&sim);
+        let settings = settings.clone().simulated(&sim);
         let host = is_hosted.then(|| Hosted::new(settings.clone()).unwrap());
         let allocator = host.as_deref().cloned().unwrap_or_else(|| settings.build().unwrap());
         let rig = Rig::around(sim, allocator);
@@ -95,6 +101,31 @@ fn sleep_and_sharing(stage @ Stage { a, b, rig, .. }: &Stage) -> Leftovers {
     Some((pool, blocks))
 }
 
+/// Blocks on both sides and across them, a cold one, stranded granules, and a waking that overflows.
+fn overflow_and_rebalance(Stage { a, rig, .. }: &Stage) -> Leftovers {
+    let pool = rig.pool("a").build().ok()?;
+    let take = |mib| {
+        let block = pool.allocate(mib * MIB, &a.stream).ok();
+        block.inspect(|it| a.queue.write(it.address(), it.len(), it.address()))
+    };
+    let [cold, gap, wall, other_gap] = [6, 6, 4, 8].map(take);
+    [gap, other_gap].into_iter().flatten().for_each(|block| rig.give(block, a));
+    let across = take(18);
+    cold.iter().for_each(|block| rig.set_cold(block, true).unwrap());
+    let blocks = Vec::from_iter([cold, wall, across].into_iter().flatten());
+    if !matches!(rebalance(rig), Err(Error::Unmapped(_))) {
+        // A copy whose wait has failed may still read, and is then thrown away.
+        rig.sim.finish_all();
+        // A write that went to an old chunk would be lost.
+        for block in &blocks {
+            a.queue.check(block.address(), block.len(), block.address());
+            a.queue.write(block.address(), block.len(), block.address());
+        }
+        let _ = sleep(&pool, Contents::Save).and_then(|()| pool.wake());
+    }
+    Some((pool, blocks))
+}
+
 fn a_hosts_graphs(stage @ Stage { a, b, host, passing, rig }: &Stage) -> Leftovers {
     let (host, mut captures) = (host.as_ref()?, Captures::new(rig.pool("a").build().ok()?));
     stage.give(stage.take(16, b));
@@ -119,9 +150,12 @@ fn thread_streams(stage @ Stage { a, rig, .. }: &Stage) -> Leftovers {
     None
 }
 
-fn every_case() -> impl Iterator<Item = (Script, Backend, bool)> {
-    let pairs = SCRIPTS.into_iter().flat_map(|script| BACKENDS.map(|backend| (script, backend)));
-    pairs.flat_map(|(script, backend)| [false, true].map(|is_hosted| (script, backend, is_hosted)))
+fn every_case() -> impl Iterator<Item = (Script, Builder, bool)> {
+    let pairs = SCRIPTS.into_iter().flat_map(|(script, text)| {
+        let backends = BACKENDS.into_iter().filter(|&it| it == Backend::Vmm || text.is_empty());
+        backends.map(move |backend| (script, settings(backend).config(text)))
+    });
+    pairs.flat_map(|(script, settings)| [false, true].map(|it| (script, settings.clone(), it)))
 }
 
 /// Runs the script under a fault, and checks the recovery. Says how many calls the script made.
@@ -135,11 +169,12 @@ fn survive(stage: Stage, script: Script, fault: Fault) -> u64 {
     rig.sim.clear_faults();
     if let Some((pool, blocks)) = leftovers {
         pool.wake().unwrap();
+        rebalance(rig).unwrap();
         blocks.into_iter().for_each(|block| rig.give(block, a));
     }
     rig.cycle(LIMIT, a);
     stage.host.as_ref().map_or_else(|| rig.trim(), |host| host.trim_to(0)).unwrap();
-    assert_eq!((rig.held(), rig.sim.ledger().reservations), (0, 0));
+    assert_eq!((rig.held_anywhere(), rig.sim.ledger().reservations), (0, 0));
     calls
 }
 
@@ -149,8 +184,8 @@ fn no_fault() -> Fault {
 
 #[test]
 fn each_call_can_fail_in_turn_once_or_for_good() {
-    for (script, backend, is_hosted) in every_case() {
-        let run = |fault| survive(Stage::new(backend, is_hosted), script, fault);
+    for (script, settings, is_hosted) in every_case() {
+        let run = |fault| survive(Stage::new(&settings, is_hosted), script, fault);
         for spared in 0..run(no_fault()) {
             for code in [UNKNOWN, OUT_OF_MEMORY] {
                 run(Fault::new(Calls::all(), code).after(spared).once());
@@ -188,9 +223,9 @@ fn each_call_that_builds_an_allocator_can_fail_and_leaks_nothing() {
 
 #[test]
 fn a_lost_context_at_any_call_makes_nothing_hang_or_panic() {
-    for (script, backend, is_hosted) in every_case() {
-        for spared in 0..survive(Stage::new(backend, is_hosted), script, no_fault()) {
-            let stage = Stage::new(backend, is_hosted);
+    for (script, settings, is_hosted) in every_case() {
+        for spared in 0..survive(Stage::new(&settings, is_hosted), script, no_fault()) {
+            let stage = Stage::new(&settings, is_hosted);
             stage
                 .rig
                 .sim
@@ -198,7 +233,7 @@ fn a_lost_context_at_any_call_makes_nothing_hang_or_panic() {
             drop(script(&stage));
             let Stage { a, b, host, rig, .. } = stage;
             rig.sim.inject(Fault::new(Calls::all() - Calls::CONTEXT, ILLEGAL_ADDRESS));
-            assert!(rig.allocate(LIMIT, &a.stream).is_err());
+            assert!(rig.allocate(2 * LIMIT, &a.stream).is_err());
             let _ = rig.trim();
             assert_eq!(rig.audit(), Ok(()));
             drop((a, b, host, rig.into_allocator()));
@@ -211,8 +246,8 @@ fn a_lost_context_at_any_call_makes_nothing_hang_or_panic() {
 fn the_scripts_make_every_call_that_the_library_has() {
     let source = include_str!("../../src/driver/sim/calls.rs");
     let mut uncalled: BTreeSet<_> = source.split('"').filter(|it| it.starts_with("cu")).collect();
-    for (script, backend, is_hosted) in every_case() {
-        let stage = Stage::new(backend, is_hosted);
+    for (script, settings, is_hosted) in every_case() {
+        let stage = Stage::new(&settings, is_hosted);
         let sim = stage.rig.sim.clone();
         survive(stage, script, no_fault());
         sim.functions_called().into_iter().for_each(|name| _ = uncalled.remove(name));

@@ -18,6 +18,7 @@ mod rig;
 mod steps;
 mod worker;
 
+use std::sync::RwLock;
 use std::time::Instant;
 use std::{env, thread};
 
@@ -26,12 +27,15 @@ use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
 use self::card::{Card, MIB};
+use self::steps::Step;
 use self::worker::Worker;
 
 const THREADS: u8 = 8;
 /// All memory must be back after each.
 const ROUNDS: u8 = 10;
 const LIMIT: usize = 768 * MIB;
+/// Every other round may overflow.
+const OVERFLOWS: [&str; 2] = ["overflow:none", "overflow:64MiB"];
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -42,18 +46,32 @@ fn a_million_random_operations_leave_no_wrong_word_and_no_memory() {
     let _first = card.queue();
     let allocator = Allocator::builder().limit(LIMIT).build().unwrap();
     allocator.on_out_of_memory(|allocator, _| worker::evict(allocator));
+    let launching = RwLock::new(());
     let work = |seed| {
         let random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
         let (mut runner, steps) =
             (TestRunner::new_with_rng(Config::default(), random), steps::steps());
-        let mut worker = Worker::new(&card, &allocator);
+        let mut worker =
+            launching.read().map(|_beside_others| Worker::new(&card, &allocator)).unwrap();
         while worker.operations * usize::from(THREADS * ROUNDS) < count {
-            worker.perform(steps.new_tree(&mut runner).unwrap().current());
+            match steps.new_tree(&mut runner).unwrap().current() {
+                Step::Rebalance { .. } if worker.operations.is_multiple_of(64) => {
+                    let _alone = launching.write().unwrap();
+                    // SAFETY: no other thread launches work meanwhile.
+                    unsafe { allocator.rebalance() }.unwrap();
+                }
+                step => {
+                    let _beside_others = launching.read().unwrap();
+                    worker.perform(step);
+                }
+            }
         }
+        let _beside_others = launching.read().unwrap();
         worker.finish();
     };
     let (free, start) = (card.free_bytes(), Instant::now());
     let round = |round: u8| {
+        allocator.configure(OVERFLOWS[usize::from(round % 2)]).unwrap();
         let seeds = round * THREADS..(round + 1) * THREADS;
         thread::scope(|scope| seeds.for_each(|seed| drop(scope.spawn(move || work(seed)))));
         assert_eq!(card.wrong_words(), 0);
@@ -67,15 +85,17 @@ fn a_million_random_operations_leave_no_wrong_word_and_no_memory() {
 
     let stats = allocator.stats();
     println!(
-        "{count} operations, {} allocations, {} moves, {} retries, {} refusals, {} sleeping MiB",
+        "{count} operations, {} allocations, {} moves, {} retries, {} refusals, {} sleeping MiB, {} MiB on the host",
         stats.allocation.all.allocated,
         stats.chunks.moved,
         stats.num_alloc_retries,
         stats.num_ooms,
         stats.sleeping_bytes.allocated / MIB,
+        stats.overflow_bytes.allocated / MIB,
     );
     // The driver takes memory of its own for the most streams and graphs it has had, and keeps it.
     assert!(lost.iter().all(|&it| it <= lost[0] + 8 * MIB));
-    assert!(stats.reserved_bytes.all.peak <= LIMIT);
+    assert!(stats.reserved_bytes.all.peak <= LIMIT + stats.overflow_bytes.peak);
+    assert!(stats.overflow_bytes.peak > 32 * MIB);
     assert!(stats.chunks.moved > 0 && stats.num_alloc_retries > 0);
 }

@@ -76,6 +76,7 @@ impl<'a> Worker<'a> {
             Step::Free(_)
             | Step::Recycle(_)
             | Step::Share { .. }
+            | Step::SetCold(..)
             | Step::AllocateOrEvict { .. }
                 if self.live.is_empty() =>
             {
@@ -102,6 +103,9 @@ impl<'a> Worker<'a> {
                 if live.is_awake() {
                     user.check(&live.filled);
                 }
+            }
+            Step::SetCold(which, is_cold) => {
+                self.allocator.set_cold(&which.get(&self.live).filled.block, is_cold).unwrap()
             }
             Step::Capture(script) => self.capture(script),
             Step::Launch(_) | Step::DropGraph(_) if self.graphs.is_empty() => return,

@@ -324,6 +324,20 @@ cuvmm_status cuvmm_trim(int device,
                         size_t target,
                         size_t *released);
 
+// Marks a live block as seldom used, or with 0 takes the mark away. The next cuvmm_rebalance sends a
+// cold block to the host, as far as the setting `overflow` allows. Null is no error.
+cuvmm_status cuvmm_set_cold(void *pointer,
+                            int is_cold);
+
+// Waits for the device, and then changes the memory behind live blocks, which keep their addresses and
+// contents. Those that have overflowed come back, cold ones go to the host, and the unused parts of
+// chunks are freed. What is exported, observed or kept in place is left alone. It fails during a capture.
+//
+// No other thread may launch work meanwhile, and no library may have registered the memory unseen, as
+// NCCL can. A failure loses no contents. After CUVMM_DRIVER_ERROR, some blocks may have no memory until
+// a later call succeeds.
+cuvmm_status cuvmm_rebalance(int device);
+
 // Exports a block as a line of text and `count` file descriptors. It must be of an exportable pool, or
 // have been allocated under the setting `exportable`. Send the descriptors over a Unix socket with
 // SCM_RIGHTS. Both stay cuvmm's, and are valid until cuvmm_end_export.
@@ -366,7 +380,7 @@ cuvmm_status cuvmm_end_import(void *pointer);
 // `settings` must be a C string.
 cuvmm_status cuvmm_configure(int device, const char *settings);
 
-// Sets the most physical memory to hold, and trims what is above it. SIZE_MAX is no limit.
+// Sets the most of the device's memory to hold, and trims what is above it. SIZE_MAX is no limit.
 cuvmm_status cuvmm_set_limit(int device, size_t bytes);
 
 // Every setting in force, or null on failure. The text is valid until this thread asks again.

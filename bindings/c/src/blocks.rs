@@ -42,7 +42,10 @@ pub(crate) fn export(pointer: *mut c_void) -> Result<allocator::Export> {
     Ok(export.ok_or_else(|| unknown(pointer))??)
 }
 
-fn ask_owner<T>(pointer: *mut c_void, ask: impl FnOnce(&Hosted, u64) -> Option<T>) -> Option<T> {
+pub(crate) fn ask_owner<T>(
+    pointer: *mut c_void,
+    ask: impl FnOnce(&Hosted, u64) -> Option<T>,
+) -> Option<T> {
     let address = pointer.addr() as u64;
     ask(owners::find(address)?, address)
 }

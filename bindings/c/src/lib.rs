@@ -26,6 +26,7 @@ mod sleep;
 
 mod blocks;
 
+mod rebalance;
 #[cfg(unix)]
 mod sharing;
 

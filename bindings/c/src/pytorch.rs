@@ -1,6 +1,6 @@
 //! What only the class for PyTorch calls, which declares it in `calls.hpp`. None of it is promised.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::{ptr, slice};
 
 use allocator::host::{Captures, PoolBlock};
@@ -129,4 +129,19 @@ pub extern "C" fn cuvmm_pytorch_on_shortage(
     hook: extern "C" fn(device: c_int) -> bool,
 ) -> Status {
     status_of(|| devices::open(device).map(|it| it.on_shortage(move || hook(device))))
+}
+
+/// `Hosted::name_places`. The hook writes a C string, if it knows of the block, over `most` zero bytes.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuvmm_pytorch_name_places(
+    device: c_int,
+    hook: extern "C" fn(address: u64, name: *mut u8, most: usize),
+) -> Status {
+    let place = move |address| {
+        let mut name = [0; 512];
+        hook(address, name.as_mut_ptr(), name.len());
+        let name = CStr::from_bytes_until_nul(&name).ok()?;
+        (!name.is_empty()).then(|| name.to_string_lossy().into_owned())
+    };
+    status_of(|| devices::open(device).map(|it| it.name_places(place)))
 }

@@ -22,7 +22,7 @@ pub unsafe extern "C" fn cuvmm_configure(device: c_int, settings: *const c_char)
     })
 }
 
-/// Sets the most physical memory to hold, and trims what is above it. SIZE_MAX is no limit.
+/// Sets the most of the device's memory to hold, and trims what is above it. SIZE_MAX is no limit.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuvmm_set_limit(device: c_int, bytes: usize) -> Status {
     status_of(|| {

@@ -63,7 +63,7 @@ impl From<Error> for Failure {
             | Error::VmmUnavailable(_) => Status::CuvmmUnavailable,
             Error::Asleep(_) => Status::CuvmmAsleep,
             Error::Capture(_) => Status::CuvmmCaptureConflict,
-            Error::Driver(_) => Status::CuvmmDriverError,
+            Error::Driver(_) | Error::Unmapped(_) => Status::CuvmmDriverError,
             _ => Status::CuvmmInvalidArgument,
         };
         Self::new(status, error.to_string())

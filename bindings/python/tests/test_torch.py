@@ -53,7 +53,7 @@ def test_a_fraction_is_a_limit_and_running_out_can_be_caught():
     torch._C._cuda_attach_out_of_memory_observer(lambda *figures: heard.append(figures[:3]))
     assert torch.cuda.get_per_process_memory_fraction() == 0.01
     kept = filled(total // 150, 1)
-    with pytest.raises(torch.OutOfMemoryError, match=r"CUDA out of memory\..*limit"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)CUDA out of memory\..*limit"):
         filled(total // 150, 2)
     assert heard == [(0, total // 150, total)]
     assert torch.cuda.memory_stats()["num_ooms"] == 1
@@ -71,6 +71,17 @@ def test_the_error_for_running_out_starts_in_pytorchs_words():
         empty(1 << 40)
     with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate more than 1EB memory"):
         empty(1 << 62)
+
+
+@on_any_driver
+def test_the_error_names_the_functions_that_have_allocated_the_most():
+    torch.cuda.memory._record_memory_history()
+    kept = [empty(4 * MIB), empty(4 * MIB), torch.nn.Linear(1024, 512, bias=False).cuda()]
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        empty(1 << 40)
+    groups = str(caught.value).split("live blocks are:\n")[1].splitlines()
+    assert "8.00 MiB  2 blocks from 'empty' at " in groups[0] and "pytorch.py:" in groups[0]
+    assert "2.00 MiB  1 block from 'test_the_error_names" in groups[1] and kept
 
 
 @on_any_driver

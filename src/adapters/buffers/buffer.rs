@@ -76,6 +76,11 @@ impl<T> Buffer<T> {
         self.storage.export()
     }
 
+    /// [`Allocator::set_cold`](crate::Allocator::set_cold) for the buffer's block.
+    pub fn set_cold(&self, is_cold: bool) -> Result<()> {
+        self.storage.set_cold(is_cold)
+    }
+
     /// All of it, to read.
     pub fn as_view(&self) -> View<'_, T> {
         View::new(&self.storage, self.address, self.len)

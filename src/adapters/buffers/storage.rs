@@ -64,6 +64,10 @@ impl Storage {
         self.allocator().record_stream(&self.block, &self.allocator().stream(stream)?)
     }
 
+    pub fn set_cold(&self, is_cold: bool) -> Result<()> {
+        self.allocator().set_cold(&self.block, is_cold)
+    }
+
     pub fn export(&self) -> Result<Export> {
         self.allocator().export(&self.block)
     }
@@ -315,11 +319,13 @@ impl Drop for Storage {
             self.use_events.take_events().map(|event| adopt(allocator.open_device(), event));
         let unfinished = events.filter(|event| event.has_passed() != Ok(true));
         let unfinished: Vec<_> = unfinished.map(Into::into).collect();
-        match allocator.lock_for_drop() {
-            Some(mut heap) if unfinished.is_empty() => fast_path::free(&mut heap, self.block.id()),
-            Some(mut heap) => fast_path::free_after(&mut heap, self.block.id(), unfinished),
-            None => {}
+        let Some(mut heap) = allocator.lock_for_drop() else { return };
+        if unfinished.is_empty() {
+            fast_path::free(&mut heap, self.block.id());
+        } else {
+            fast_path::free_after(&mut heap, self.block.id(), unfinished);
         }
+        allocator.end_free(heap);
     }
 }
 

@@ -7,7 +7,7 @@ use crate::allocator::{Allocator, Export, Stream};
 use crate::block::Block;
 use crate::driver::RawStream;
 use crate::error::{Error, Result};
-use crate::heap::{Heap, fast_path, free};
+use crate::heap::{Heap, fast_path, free, replacement};
 use crate::streams::StreamKey;
 use crate::sync::Guard;
 use crate::types::{Allocation, Request};
@@ -52,6 +52,13 @@ impl Hosted {
         true
     }
 
+    /// [`Allocator::set_cold`].
+    pub fn set_cold_at(&self, address: u64, is_cold: bool) -> bool {
+        let mut heap = self.lock();
+        let found = heap.addresses.find(Address(address));
+        found.inspect(|&id| replacement::mark_cold(&mut heap, id, is_cold)).is_some()
+    }
+
     /// [`Allocator::export`].
     pub fn export_at(&self, address: u64) -> Option<Result<Export>> {
         let heap = self.lock();
@@ -67,6 +74,7 @@ impl Hosted {
             let Some((id, devices)) = heap.addresses.remove(address) else { return false };
             if devices == 0 {
                 fast_path::free(&mut heap, id);
+                self.end_free(heap);
             } else {
                 let block = self.block(Allocation { id, address }, heap.blocks().requested(id));
                 drop(heap);

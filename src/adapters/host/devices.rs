@@ -153,6 +153,17 @@ impl Devices {
         })
     }
 
+    /// [`Allocator::rebalance`], after the known streams of the other devices.
+    ///
+    /// # Safety
+    /// As for [`Allocator::rebalance`], but that those streams may have work on the memory.
+    pub unsafe fn rebalance(&self, host: &Hosted) -> Result<()> {
+        host.rebalance_after(|| {
+            let has_waited = self.wait_for_others(host.device())?;
+            has_waited.then_some(()).ok_or_else(Error::rebalance_in_capture)
+        })
+    }
+
     /// Waits for the whole of one device, and for the known streams of the others. It says no instead
     /// if a capture is in the way.
     pub(super) fn wait_for_all(&self, device: usize) -> Result<bool> {

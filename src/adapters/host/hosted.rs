@@ -8,7 +8,7 @@ use super::known_streams::KnownStreams;
 use super::own_stream::OwnStream;
 use super::plain_blocks::PlainBlocks;
 use super::scopes;
-use crate::allocator::{Allocator, Builder, Remedy, Stream};
+use crate::allocator::{Allocator, Builder, Stream};
 use crate::block::Block;
 use crate::driver::RawStream;
 use crate::error::Result;
@@ -38,19 +38,25 @@ impl Hosted {
         let weak = Arc::downgrade(&deferred);
         let shortage = Arc::<OnceLock<ShortageHook>>::default();
         let hook = shortage.clone();
-        allocator.on_out_of_memory(move |owner, _| {
+        allocator.on_shortage(move |owner| {
             let has_freed = hook.get().is_some_and(|hook| hook());
             let has_reclaimed = weak.upgrade().is_some_and(|it| it.reclaim(owner).unwrap_or(false));
-            if has_freed || has_reclaimed { Remedy::Retry } else { Remedy::Fail }
+            has_freed || has_reclaimed
         });
         let (streams, idle_stream, proxy_stream, plain_blocks) = Default::default();
         Ok(Self { allocator, streams, idle_stream, proxy_stream, plain_blocks, deferred, shortage })
     }
 
-    /// Lets the host give things up before a request fails for lack of memory. The hook says whether it
+    /// Lets the host give things up before a request overflows or fails. The hook says whether it
     /// has. Only the first call counts.
     pub fn on_shortage(&self, hook: impl Fn() -> bool + Send + Sync + 'static) {
         self.shortage.get_or_init(|| Box::new(hook));
+    }
+
+    /// Lets a host that keeps its own stack frames say where a live block was allocated, for the error when
+    /// memory runs out. No lock is held meanwhile. Only the first call counts.
+    pub fn name_places(&self, place: impl Fn(u64) -> Option<String> + Send + Sync + 'static) {
+        self.set_namer(Box::new(place));
     }
 
     /// The stream with this handle, which is known from now on.

@@ -70,6 +70,7 @@ impl Hosted {
         heap.addresses.remove(address);
         stream_life::hand_over(&mut heap, id, stream);
         fast_path::free(&mut heap, id);
+        self.end_free(heap);
         Ok(true)
     }
 

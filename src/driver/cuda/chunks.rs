@@ -13,12 +13,23 @@ use crate::error::{DriverError, code};
 const POSIX_DESCRIPTOR: c_uint = 1;
 const FABRIC_HANDLE: c_uint = 8;
 
+/// Values of `CUmemLocationType`. Bindings before 12.2 lack the second.
+const DEVICE: c_uint = 1;
+const HOST_NUMA: c_uint = 3;
+
+/// `CUmemLocation`.
+#[repr(C)]
+struct Location {
+    kind: c_uint,
+    id: c_int,
+}
+
 /// `CUmemAllocationProp`. cudarc's has an enum for the handle types, which can't hold two.
 #[repr(C)]
 pub(super) struct ChunkProperties {
     kind: sys::CUmemAllocationType,
     handle_types: c_uint,
-    location: sys::CUmemLocation,
+    location: Location,
     windows_attributes: usize,
     compression: u8,
     is_rdma_capable: u8,
@@ -28,12 +39,17 @@ pub(super) struct ChunkProperties {
 const _: () = assert!(size_of::<ChunkProperties>() == size_of::<sys::CUmemAllocationProp>());
 
 impl ChunkProperties {
-    pub fn new(device: usize, ChunkFlags { descriptors, fabric, rdma }: ChunkFlags) -> Self {
+    /// `place` is a device's ordinal or, for a chunk on the host, a NUMA node.
+    pub fn new(place: usize, flags: ChunkFlags) -> Self {
+        let ChunkFlags { descriptors, fabric, rdma, on_host } = flags;
         let bit = |is_set, bit| if is_set { bit } else { 0 };
         Self {
             kind: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             handle_types: bit(descriptors, POSIX_DESCRIPTOR) | bit(fabric, FABRIC_HANDLE),
-            location: location(device),
+            location: Location {
+                kind: if on_host { HOST_NUMA } else { DEVICE },
+                id: place as c_int,
+            },
             windows_attributes: 0,
             compression: 0,
             is_rdma_capable: rdma.into(),
@@ -43,10 +59,9 @@ impl ChunkProperties {
 }
 
 pub(super) fn location(device: usize) -> sys::CUmemLocation {
-    let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
     // SAFETY: in every version the struct is the type and then an `int`, which newer bindings wrap
     // in a union under another name. `transmute` checks the size.
-    unsafe { mem::transmute([kind as c_int, device as c_int]) }
+    unsafe { mem::transmute(Location { kind: DEVICE, id: device as c_int }) }
 }
 
 #[cfg(not(windows))]

@@ -8,6 +8,7 @@
 
 mod chunks;
 mod fork;
+mod host_memory;
 mod symbols;
 
 use std::ffi::{c_int, c_uint};
@@ -201,6 +202,10 @@ impl Driver for Cuda {
         unsafe { self.0.cuMemGetInfo(&mut free, &mut total) }.map(|()| (free, total))
     }
 
+    fn host_bytes_available(&self) -> usize {
+        host_memory::available("/".as_ref())
+    }
+
     fn granularity(&self, device: usize, kind: Granularity) -> Outcome<usize> {
         use sys::CUmemAllocationGranularity_flags as Flags;
         let kind = match kind {
@@ -225,7 +230,14 @@ impl Driver for Cuda {
     }
 
     fn create_chunk(&self, device: usize, len: usize, flags: ChunkFlags) -> Outcome<RawChunk> {
-        let (properties, mut chunk) = (ChunkProperties::new(device, flags), 0);
+        // The node that is nearest to the device, which is -1 on a host without NUMA.
+        const HOST_NUMA_ID: c_uint = 134;
+        let place = if flags.on_host {
+            self.attribute(device, HOST_NUMA_ID)?.max(0) as usize
+        } else {
+            device
+        };
+        let (properties, mut chunk) = (ChunkProperties::new(place, flags), 0);
         // SAFETY: reads one local and writes to another.
         unsafe { self.0.cuMemCreate(&mut chunk, len, &properties, 0) }.map(|()| RawChunk(chunk))
     }
@@ -291,6 +303,11 @@ impl Driver for Cuda {
                 Direction::ToDevice => self.0.cuMemcpyHtoDAsync(device, host.0 as _, len, stream),
             }
         }
+    }
+
+    fn copy_within(&self, from: Span, to: Address, stream: RawStream) -> Outcome {
+        // SAFETY: the stream is live, and the driver checks both ranges.
+        unsafe { self.0.cuMemcpyDtoDAsync(to.0, from.start.0, from.len(), stream.0 as _) }
     }
 
     fn create_stream(&self) -> Outcome<RawStream> {

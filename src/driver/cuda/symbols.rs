@@ -120,6 +120,9 @@ functions! {
     cuMemcpyHtoDAsync as "cuMemcpyHtoDAsync_v2" (
         to: CUdeviceptr, from: *const c_void, len: usize, stream: CUstream
     );
+    cuMemcpyDtoDAsync as "cuMemcpyDtoDAsync_v2" (
+        to: CUdeviceptr, from: CUdeviceptr, len: usize, stream: CUstream
+    );
 
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     cuStreamDestroy as "cuStreamDestroy_v2" (stream: CUstream);

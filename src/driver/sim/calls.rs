@@ -222,6 +222,10 @@ impl Driver for SimDriver {
         })
     }
 
+    fn host_bytes_available(&self) -> usize {
+        self.state().memory.free_host_bytes(&self.0.config)
+    }
+
     fn granularity(&self, _device: usize, kind: Granularity) -> Outcome<usize> {
         self.call(Calls::GRANULARITY, "cuMemGetAllocationGranularity", |_| match kind {
             Granularity::Minimum => Ok(self.0.config.minimum_granularity),
@@ -307,6 +311,12 @@ impl Driver for SimDriver {
 
     fn copy(&self, way: Direction, span: Span, host: RawHost, stream: RawStream) -> Outcome {
         self.call_on(Calls::COPY, "cuMemcpyAsync", stream, |it, id| it.copy(way, span, host, id))
+    }
+
+    fn copy_within(&self, from: Span, to: Address, stream: RawStream) -> Outcome {
+        self.call_on(Calls::COPY, "cuMemcpyDtoDAsync", stream, |it, id| {
+            it.copy_within(from, to, id)
+        })
     }
 
     fn create_stream(&self) -> Outcome<RawStream> {

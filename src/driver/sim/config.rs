@@ -11,6 +11,7 @@ use crate::units::{MAX_BYTES, MIB};
 pub struct SimConfig {
     pub(super) devices: usize,
     pub(super) device_bytes: usize,
+    pub(super) host_bytes: usize,
     pub(super) minimum_granularity: usize,
     pub(super) recommended_granularity: usize,
     pub(super) driver_version: u32,
@@ -31,6 +32,7 @@ impl Default for SimConfig {
         Self {
             devices: 1,
             device_bytes: 80 << 30,
+            host_bytes: MAX_BYTES,
             minimum_granularity: 2 * MIB,
             recommended_granularity: 2 * MIB,
             driver_version: 13000,
@@ -59,13 +61,18 @@ impl SimConfig {
         Self { device_bytes, ..self }
     }
 
+    /// What the host has for chunks. To take more is a violation, as a real process would be killed.
+    pub fn host_bytes(self, host_bytes: usize) -> Self {
+        Self { host_bytes, ..self }
+    }
+
     /// What `cuMemGetAllocationGranularity` reports. Calls must keep to the minimum.
     pub fn granularity(self, minimum: usize, recommended: usize) -> Self {
         Self { minimum_granularity: minimum, recommended_granularity: recommended, ..self }
     }
 
-    /// The version as CUDA writes it: 10010 is 10.1. Below 10020 the virtual memory functions are
-    /// absent, and below 10010 those for captures.
+    /// The version as CUDA writes it: 10010 is 10.1. Below 12020 there are no chunks on the host.
+    /// Below 10020 the virtual memory functions are absent, and below 10010 those for captures.
     pub fn driver_version(self, driver_version: u32) -> Self {
         Self { driver_version, ..self }
     }

@@ -50,7 +50,7 @@ bitflags::bitflags! {
         const GRAPH = 1 << 20;
         /// `cuMemHostAlloc` and `cuMemFreeHost`.
         const HOST_MEMORY = 1 << 21;
-        /// Copies to and from the host.
+        /// Copies.
         const COPY = 1 << 22;
         /// Exporting and importing a chunk.
         const SHARE = 1 << 23;

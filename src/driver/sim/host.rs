@@ -1,4 +1,4 @@
-//! Simulated pinned memory, and copies to and from it.
+//! Simulated pinned memory, and copies.
 
 use super::queues::{QueueId, Work};
 use super::{Answer, Refusal, State, require};
@@ -60,5 +60,18 @@ impl State {
         self.host.copied_bytes += span.len();
         let work = Work::new(span, physical, way == Direction::ToDevice);
         require(!self.queues.push(id, work), INVALID_VALUE, "another stream still uses that memory")
+    }
+
+    /// It goes by way of a place of its own, since the pieces on the two sides differ.
+    pub(super) fn copy_within(&mut self, from: Span, to: Address, id: QueueId) -> Answer {
+        let between = self.memory.take_physical(from.len())?;
+        let host = RawHost(between.start.0 as usize);
+        self.host.allocations.push(between);
+        let outcome = self
+            .copy(Direction::ToHost, from, host, id)
+            .and_then(|()| self.copy(Direction::ToDevice, Span::at(to, from.len()), host, id));
+        self.host.allocations.pop();
+        self.memory.contents.erase(between);
+        outcome
     }
 }

@@ -49,6 +49,7 @@ pub(super) struct Memory {
     peers: BTreeSet<(usize, usize)>,
     used_by_device: HashMap<usize, usize>,
     physical: Gauge,
+    on_host: Gauge,
     counts: ChunkCounts,
     pub contents: Contents,
 }
@@ -57,6 +58,7 @@ impl Memory {
     pub fn ledger(&self) -> Ledger {
         Ledger {
             physical: self.physical,
+            on_host: self.on_host,
             chunks: self.counts,
             reservations: self.reservations.len(),
             address_bytes: self.reservations.iter().map(|span| span.len()).sum(),
@@ -77,6 +79,16 @@ impl Memory {
 
     pub fn free_bytes(&self, config: &SimConfig, device: usize) -> usize {
         config.device_bytes - self.used_by_device.get(&device).unwrap_or(&0)
+    }
+
+    pub fn free_host_bytes(&self, config: &SimConfig) -> usize {
+        config.host_bytes - self.on_host.current
+    }
+
+    /// The bytes of `span` that have a chunk of the host behind them.
+    pub fn host_bytes_in(&self, span: Span) -> usize {
+        let on_host = self.mappings_in(span).filter(|(_, it)| self.chunks[&it.chunk].flags.on_host);
+        on_host.filter_map(|(mapped, _)| mapped.overlap(span)).map(Span::len).sum()
     }
 
     pub fn reserve(&mut self, config: &SimConfig, len: usize, align: usize) -> Answer<Address> {
@@ -106,6 +118,10 @@ impl Memory {
         let asked = [flags.descriptors, flags.fabric, flags.rdma];
         let mut abilities = asked.into_iter().zip([config.descriptors, config.fabric, config.rdma]);
         require(abilities.all(|(asked, has)| has || !asked), NOT_SUPPORTED, "a flag is lacking")?;
+        if flags.on_host {
+            require(config.driver_version >= 12020, INVALID_VALUE, "no such location")?;
+            require(len <= self.free_host_bytes(config), OUT_OF_MEMORY, "the process is killed")?;
+        }
         self.take_memory(config, device, len, flags)
     }
 
@@ -278,12 +294,16 @@ impl Memory {
         len: usize,
         flags: ChunkFlags,
     ) -> Answer<RawChunk> {
-        if len > self.free_bytes(config, device) {
+        if !flags.on_host && len > self.free_bytes(config, device) {
             return Err(Refusal::blameless(OUT_OF_MEMORY));
         }
         let physical = self.take_physical(len)?;
-        *self.used_by_device.entry(device).or_default() += len;
-        self.physical.add(len);
+        if flags.on_host {
+            self.on_host.add(len);
+        } else {
+            *self.used_by_device.entry(device).or_default() += len;
+            self.physical.add(len);
+        }
         self.counts.created += 1;
         let handle = RawChunk(self.counts.created);
         self.chunks.insert(handle, Chunk { device, physical, references: 1, handles: 1, flags });
@@ -294,8 +314,12 @@ impl Memory {
         let Some(chunk) = self.chunks.get_mut(&handle) else { return };
         chunk.references -= 1;
         if chunk.references == 0 {
-            *self.used_by_device.entry(chunk.device).or_default() -= chunk.physical.len();
-            self.physical.sub(chunk.physical.len());
+            if chunk.flags.on_host {
+                self.on_host.sub(chunk.physical.len());
+            } else {
+                *self.used_by_device.entry(chunk.device).or_default() -= chunk.physical.len();
+                self.physical.sub(chunk.physical.len());
+            }
             self.contents.erase(chunk.physical);
             self.chunks.remove(&handle);
         }

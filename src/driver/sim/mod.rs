@@ -53,6 +53,7 @@ use crate::error::{Error, Result};
 use crate::stats::{ChunkCounts, Gauge};
 use crate::sync::thread::{self, ThreadId};
 use crate::sync::{Condvar, Mutex, MutexGuard};
+use crate::units::Span;
 
 /// A simulated CUDA driver and its devices. Clones share them.
 #[derive(Clone)]
@@ -94,8 +95,10 @@ struct State {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Ledger {
-    /// Bytes in chunks and `cuMemAlloc` segments.
+    /// Bytes in the devices' chunks and `cuMemAlloc` segments.
     pub physical: Gauge,
+    /// Bytes in chunks on the host.
+    pub on_host: Gauge,
     /// The bytes of chunks that are RDMA-capable now.
     #[doc(hidden)]
     pub rdma_bytes: usize,
@@ -143,8 +146,9 @@ impl Ledger {
     /// leaked.
     pub fn is_empty(&self) -> bool {
         let memory =
-            self.physical.current + self.pinned.current + self.reservations + self.mappings;
-        memory + self.events + self.contexts + self.graphs + self.changed_modes == 0
+            self.physical.current + self.on_host.current + self.pinned.current + self.mappings;
+        memory + self.reservations + self.events + self.contexts + self.graphs + self.changed_modes
+            == 0
     }
 }
 
@@ -225,6 +229,12 @@ impl SimDriver {
     #[doc(hidden)]
     pub fn physical_starts(&self) -> Vec<u64> {
         self.state().memory.physical_starts()
+    }
+
+    /// How many of these bytes are on the host.
+    #[doc(hidden)]
+    pub fn host_bytes_in(&self, address: u64, len: usize) -> usize {
+        Span::checked(address, len).map_or(0, |span| self.state().memory.host_bytes_in(span))
     }
 
     /// The names of the functions that have been called so far.

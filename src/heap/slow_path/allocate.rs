@@ -2,8 +2,8 @@
 
 use super::executor::Executor;
 use super::retry::{Progress, unless_short};
-use super::{pools, trim};
-use crate::driver::{ChunkFlags, Outcome};
+use super::{headroom, overflow, pools, trim};
+use crate::driver::Outcome;
 use crate::error::Result;
 use crate::heap::fast_path::{self, Purpose};
 use crate::heap::state::Heap;
@@ -11,11 +11,7 @@ use crate::heap::{alias_life, fences, waits};
 use crate::placement::{self, Conditions, SearchMode};
 use crate::stats::SizeClass;
 use crate::tables::Edit;
-use crate::types::{Allocation, Request, SizePool};
-
-/// A plan may only get addresses. A pool that ends just then takes a reservation that is still empty
-/// with it, so two plans are not always enough.
-const MOST_PLANS: usize = 8;
+use crate::types::{Allocation, PoolId, Request, SizePool};
 
 /// One try for a request that the fast path could not serve.
 pub(crate) fn attempt(
@@ -26,8 +22,12 @@ pub(crate) fn attempt(
     let request = fast_path::direct(executor, request, purpose)?;
     let is_paid_for = executor.streams.is_barrier_paid_for(request.bytes);
     executor.spare_barriers(!is_paid_for);
+    executor.leaves_room = placement::may_overflow(executor.memory.view(), request.pool.id());
     let placed = place(executor, request);
     executor.spare_barriers(false);
+    if executor.on_device.is_some() {
+        headroom::note_debt(executor);
+    }
     Ok(match placed? {
         Progress::Done(new) => Progress::Done(fast_path::deliver(executor, request, purpose, new)),
         blocked => blocked,
@@ -83,22 +83,60 @@ fn when_short(executor: &mut Executor<'_>, request: Request) -> Result<Progress<
     executor.spare_barriers(false);
     let only = is_short_by_own_limit(executor, request)?.then(|| pool.id());
     fences::collect(executor, stream)?;
+    let may_overflow = executor.leaves_room && only.is_none();
+    // Once the job overflows, most of its requests come here. They don't wait where that can't help.
+    if may_overflow
+        && executor.memory.chunks.has_any_on_host()
+        && waits::has_only_own_cache(executor, stream)
+        && placement::can_use_whole_cache(executor.memory.view(), request)
+    {
+        if !executor.may_overflow {
+            return Ok(Progress::Overflows);
+        }
+        if let Some(new) = overflow::allocate(executor, request)? {
+            return Ok(Progress::Done(new));
+        }
+    }
     if executor.may_wait
         && let Some(fence) = waits::next_fence(executor, stream, only)?
     {
         return Ok(Progress::Blocked(fence));
     }
 
-    // Every free block that waiting can help is idle now, and merged with its neighbours.
+    if only.is_some() {
+        trim::release_idle_on_host(executor, only, 0)?;
+    }
+    let mut new = last_resort(executor, request, only)?;
+    if new.is_none() && may_overflow {
+        if !executor.may_overflow {
+            return Ok(Progress::Overflows);
+        }
+        new = overflow::allocate(executor, request)?;
+    }
+    if new.is_none() && may_overflow {
+        // What the cap allows goes into new chunks, and the headroom is no longer spared.
+        trim::release_idle_on_host(executor, None, 0)?;
+        new = overflow::allocate(executor, request)?;
+        executor.leaves_room = false;
+        new = new.map_or_else(|| overflow::allocate(executor, request), |new| Ok(Some(new)))?;
+    }
+    new.map(Progress::Done).ok_or_else(|| executor.out_of_memory(bytes, Some(stream), pool.id()))
+}
+
+/// Every free block that waiting can help is idle now, and merged with its neighbours.
+fn last_resort(
+    executor: &mut Executor<'_>,
+    request: Request,
+    only: Option<PoolId>,
+) -> Outcome<Option<Allocation>> {
     if let Some(new) = fast_path::allocate_mapped(executor, request, SearchMode::Usual) {
-        return Ok(Progress::Done(new));
+        return Ok(Some(new));
     }
     trim::release_idle(executor, only, 0)?;
     let grown = unless_short(grow(executor, request, SearchMode::LastResort))?.map(|(new, _)| new);
     // A small block in the large pool may pin a lot, which is still better than failing.
-    let large = pool.part().sized(SizeClass::Large);
-    let new = grown.or_else(|| fast_path::allocate_in(executor, large, request, SearchMode::Usual));
-    new.map(Progress::Done).ok_or_else(|| executor.out_of_memory(bytes, Some(stream), pool.id()))
+    let large = request.pool.part().sized(SizeClass::Large);
+    Ok(grown.or_else(|| fast_path::allocate_in(executor, large, request, SearchMode::Usual)))
 }
 
 fn choose_mode(heap: &mut Heap, request @ Request { stream, .. }: Request) -> Outcome<SearchMode> {
@@ -138,41 +176,13 @@ fn grow(
     mode: SearchMode,
 ) -> Outcome<Option<(Allocation, bool)>> {
     pools::with_flags_that_work(executor, request.pool.id(), |executor, flags| {
-        for is_second_try in (0..MOST_PLANS).map(|earlier| earlier > 0) {
-            let conditions = Conditions { is_second_try, ..ask(executor, request, mode, flags)? };
+        executor.plan_and_execute(request, flags, |executor, is_second_try| {
+            let conditions =
+                Conditions { is_second_try, ..executor.conditions(request, mode, flags)? };
             let tight = placement::tight_chunk_len(executor.memory.view(), request, conditions);
             executor.memory.usage.note_room(tight);
-            let Some(plan) = placement::plan_growth(executor.memory.view(), request, conditions)
-            else {
-                break;
-            };
-            let creates_memory = plan.creates_memory();
-            if let Some(new) = executor.execute(plan, request, flags)? {
-                return Ok(Some((new, creates_memory)));
-            }
-        }
-        Ok(None)
-    })
-}
-
-/// Asks the driver what is free, and polls the request's own stream if its chunks could move.
-fn ask(
-    executor: &mut Executor<'_>,
-    Request { stream, pool, .. }: Request,
-    mode: SearchMode,
-    flags: ChunkFlags,
-) -> Outcome<Conditions> {
-    let ceiling = executor.ceiling(mode)?;
-    let can_move = executor.memory.policy.granule().is_some() && !pool.part().is_captured();
-    Ok(Conditions {
-        mode,
-        held: executor.held(),
-        ceiling,
-        reserved: executor.backing().ledger.reserved(),
-        flags,
-        is_stream_idle: can_move && fences::poll(executor, stream)?,
-        has_fences: !executor.streams.queue(stream).is_empty(),
-        is_second_try: false,
+            Ok(placement::plan_growth(executor.memory.view(), request, conditions))
+        })
     })
 }
 

@@ -6,15 +6,19 @@ use std::sync::{Arc, PoisonError, TryLockError};
 
 use crate::backing::{Backing, Caller, Kind, Release};
 use crate::driver::{Attribute, ChunkFlags, Device, Outcome};
-use crate::error::{DriverError, Error};
+use crate::error::DriverError;
 use crate::heap::growth::Growth;
 use crate::heap::state::Heap;
-use crate::heap::{fast_path, fences, inspect, pool_life, stream_life, waits};
-use crate::placement::{self, FreeChunk, Plan, SearchMode, Target};
+use crate::heap::{fast_path, fences, pool_life, stream_life, waits};
+use crate::placement::{self, Conditions, FreeChunk, Plan, SearchMode, Target};
 use crate::settings::Settings;
 use crate::sync::{Guard, Lock, Mutex, MutexGuard, SharedSlot, thread};
 use crate::tables::{Physical, State};
-use crate::types::{Allocation, PoolId, Request, StreamId};
+use crate::types::{Allocation, Request, StreamId};
+
+/// A plan may only get addresses. A pool that ends just then takes a reservation that is still empty
+/// with it, so two plans are not always enough.
+const MOST_PLANS: usize = 8;
 
 const USE: &str = "it used the allocator that it observes";
 const DROP: &str = "it dropped something of the allocator's, which is now leaked";
@@ -80,6 +84,9 @@ impl SharedHeap {
             backing,
             was_short: false,
             may_wait: true,
+            may_overflow: true,
+            leaves_room: false,
+            on_device: None,
             is_sparing_barriers: false,
         }
     }
@@ -95,7 +102,8 @@ impl Drop for SharedHeap {
     fn drop(&mut self) {
         let mut backing = self.backing.lock().unwrap_or_else(PoisonError::into_inner);
         let mut heap = self.heap.lock();
-        let has_memory = backing.ledger.held() > 0 || backing.has_imports();
+        let has_memory =
+            backing.ledger.held() + backing.ledger.on_host() > 0 || backing.has_imports();
         // A context that is lost runs nothing any more.
         let is_idle =
             !has_memory || waits::finish_all_work(&mut heap).unwrap_or_else(DriverError::is_fatal);
@@ -136,6 +144,12 @@ pub(crate) struct Executor<'a> {
     pub(super) was_short: bool,
     /// Whether the request may still end its try to wait for a fence.
     pub(super) may_wait: bool,
+    /// Whether the host has had its chance to make room on the device.
+    pub(super) may_overflow: bool,
+    /// Whether the ceiling is below the device's headroom, since the host can serve instead.
+    pub(super) leaves_room: bool,
+    /// What was held and free on the device together, when the driver was last asked.
+    pub(super) on_device: Option<usize>,
     is_sparing_barriers: bool,
 }
 
@@ -144,9 +158,14 @@ impl Executor<'_> {
         &self.backing
     }
 
-    /// The physical bytes, with those that the driver has yet to take back.
+    /// The physical bytes on the device, with those that the driver has yet to take back.
     pub fn held(&self) -> usize {
         self.backing.ledger.held()
+    }
+
+    /// Those, and the ones on the host.
+    pub fn held_anywhere(&self) -> usize {
+        self.held() + self.backing.ledger.on_host()
     }
 
     /// Runs `calls` without the heap's lock. All that the heap has given up so far is queued first.
@@ -194,12 +213,54 @@ impl Executor<'_> {
             }
             Ok(backing.ledger.held() + backing.device.free_bytes()?)
         })?;
-        Ok(self.memory.policy.capacity().min(on_device))
+        self.on_device = Some(on_device);
+        let left = if self.leaves_room { self.memory.policy.headroom() } else { 0 };
+        Ok(self.memory.policy.capacity().min(on_device.saturating_sub(left)))
+    }
+
+    /// Asks the driver what is free, and polls the request's own stream if its chunks could move.
+    pub(super) fn conditions(
+        &mut self,
+        Request { stream, pool, .. }: Request,
+        mode: SearchMode,
+        flags: ChunkFlags,
+    ) -> Outcome<Conditions> {
+        let ceiling = self.ceiling(mode)?;
+        let can_move = self.memory.policy.granule().is_some() && !pool.part().is_captured();
+        Ok(Conditions {
+            mode,
+            held: self.held(),
+            ceiling,
+            host_room: 0,
+            reserved: self.backing.ledger.reserved(),
+            flags,
+            is_stream_idle: can_move && fences::poll(self, stream)?,
+            has_fences: !self.streams.queue(stream).is_empty(),
+            is_second_try: false,
+        })
+    }
+
+    /// Gives the request's block, and whether memory was created for it. `None` if there is no plan. `plan` is
+    /// told whether the driver has given addresses for the request already.
+    pub(super) fn plan_and_execute(
+        &mut self,
+        request: Request,
+        flags: ChunkFlags,
+        plan: impl Fn(&mut Self, bool) -> Outcome<Option<Plan>>,
+    ) -> Outcome<Option<(Allocation, bool)>> {
+        for earlier in 0..MOST_PLANS {
+            let Some(plan) = plan(self, earlier > 0)? else { break };
+            let creates_memory = plan.creates_memory();
+            if let Some(new) = self.execute(plan, request, flags)? {
+                return Ok(Some((new, creates_memory)));
+            }
+        }
+        Ok(None)
     }
 
     /// Carries out a plan, and gives the request's block unless it must be planned for again. After a
     /// failure every live block is as it was.
-    pub(super) fn execute(
+    fn execute(
         &mut self,
         plan: Plan,
         request: Request,
@@ -223,17 +284,10 @@ impl Executor<'_> {
                     }
                 }
             }
+            Plan::InAlias(fit) => Ok(Some(fast_path::occupy_alias(self, fit, request))),
             Plan::AllocateSegment(len) => self.allocate_segment(len, request),
             Plan::TakeSegment(target) => Ok(Some(self.take_segment(target, request))),
         }
-    }
-
-    /// The error for a request that has failed. A waking has no stream.
-    pub fn out_of_memory(&mut self, bytes: usize, stream: Option<StreamId>, pool: PoolId) -> Error {
-        pool_life::end_emptied(&mut self.memory);
-        let _ = self.flush();
-        let device_free = self.unlocked(|backing| backing.device.free_bytes().ok());
-        inspect::out_of_memory(self, bytes, stream, pool, device_free).into()
     }
 
     fn allocate_segment(&mut self, len: usize, request: Request) -> Outcome<Option<Allocation>> {

@@ -9,7 +9,12 @@ pub(crate) mod pools;
 pub(crate) mod sharing;
 pub(crate) mod trim;
 
+pub(crate) mod headroom;
 pub(crate) mod retry;
 
+mod overflow;
+mod refusal;
+
 pub(crate) mod allocate;
+pub(crate) mod rebalance;
 pub(crate) mod sleep;

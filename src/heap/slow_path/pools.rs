@@ -16,7 +16,7 @@ pub(crate) fn all_flags(kind: Kind, device: &Device) -> Outcome<ChunkFlags> {
     let descriptors = has(Attribute::Descriptors)?;
     // NCCL wants fabric handles wherever they can be had.
     let fabric = descriptors && has(Attribute::Fabric)?;
-    Ok(ChunkFlags { descriptors, fabric, rdma: has(Attribute::Rdma)? })
+    Ok(ChunkFlags { descriptors, fabric, rdma: has(Attribute::Rdma)?, on_host: false })
 }
 
 /// The flags that a pool's chunks need, as far as the device has them.
@@ -32,7 +32,7 @@ pub(crate) fn flags_for(options: &PoolOptions, kind: Kind, device: &Device) -> R
     } else if options.rdma == Some(Rdma::Required) && !rdma {
         "an RDMA-capable pool"
     } else {
-        return Ok(ChunkFlags { descriptors, fabric: descriptors && all.fabric, rdma });
+        return Ok(ChunkFlags { descriptors, fabric: descriptors && all.fabric, rdma, ..all });
     };
     kind.require_vmm(feature)?;
     Err(Error::Unsupported(format!("device {} doesn't support {feature}", device.ordinal)))

@@ -18,16 +18,19 @@ pub(crate) enum Progress<T> {
     Done(T),
     /// Try again when this fence has passed.
     Blocked(Fence),
+    /// Try again when the host has given up what it can. The request would overflow otherwise.
+    Overflows,
 }
 
 /// Makes `attempt`, and waits with no lock for each fence that blocks it.
 ///
 /// If another thread has the executor, `shortcut` gets a chance first. `is_counted` keeps the request
-/// from counting as retried twice.
+/// from counting as retried twice. `reclaim` comes before the request overflows.
 pub(crate) fn retry_after_fences<T>(
     heap: &SharedHeap,
     shortcut: impl Fn(&mut Heap) -> Result<Option<T>>,
     attempt: impl Fn(&mut Executor<'_>) -> Result<Progress<T>>,
+    mut reclaim: Option<&dyn Fn()>,
     is_counted: &mut bool,
 ) -> Result<T> {
     let (mut waited, mut most_fences) = (0, 0);
@@ -42,6 +45,7 @@ pub(crate) fn retry_after_fences<T>(
         if waited > ROUNDS * most_fences {
             drain(&mut executor)?;
         }
+        executor.may_overflow = reclaim.is_none();
         let progress = attempt(&mut executor);
         if executor.was_short && !std::mem::replace(is_counted, true) {
             executor.recorder().count_retry();
@@ -49,6 +53,11 @@ pub(crate) fn retry_after_fences<T>(
         let fence = match progress? {
             Progress::Done(outcome) => return Ok(outcome),
             Progress::Blocked(fence) => fence,
+            Progress::Overflows => {
+                drop(executor);
+                reclaim.take().into_iter().for_each(|reclaim| reclaim());
+                continue;
+            }
         };
         (waited, most_fences) = (waited + 1, waits::most_fences(&executor).max(most_fences));
         drop(executor);

@@ -32,6 +32,9 @@ pub(crate) fn begin_export(
     let chunks = aliases::chunks_under(memory, id, block);
     let handles = chunks.iter().map(|it| match memory.chunks[it.chunk].physical {
         Physical::Chunk(handle, flags) if flags.descriptors => Ok(handle),
+        Physical::Chunk(_, flags) if flags.on_host => Err(Error::NotExportable(
+            "it has overflowed to the host: rebalance first, or use an exportable pool",
+        )),
         _ => Err(Error::NotExportable("it is not from a pool that was made exportable")),
     });
     let handles = handles.collect::<Result<_>>()?;

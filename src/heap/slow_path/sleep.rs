@@ -3,9 +3,11 @@
 //! Its blocks keep their states, so frees, fences and holds go on as ever. A chunk is evicted only
 //! once its contents are safe, so a sleep that fails halfway has lost nothing.
 
+use std::collections::BTreeSet;
+
 use super::executor::Executor;
 use super::retry::{Progress, unless_short};
-use super::{pools, trim};
+use super::{overflow, pools, trim};
 use crate::backing::{HostStore, MapStep, Source};
 use crate::driver::{ChunkFlags, Direction, Outcome};
 use crate::error::{Error, Result};
@@ -64,7 +66,13 @@ pub(crate) fn chunks_to_evict(heap: &mut Heap, pool: PoolId) -> Outcome<[Vec<Bat
 
 /// Gives up chunks of a sleeping pool. What the driver refuses stays queued.
 pub(crate) fn evict(executor: &mut Executor<'_>, batch: &Batch) -> Outcome {
-    batch.ids.iter().for_each(|&id| executor.memory.evict(id));
+    for &id in &batch.ids {
+        let (old, memory) = (executor.memory.chunks[id], &mut executor.memory);
+        memory.evict(id);
+        if old.is_on_host() {
+            memory.refile(memory.near(id), old.span);
+        }
+    }
     let outcome = executor.flush();
     let (in_use, held) = (executor.memory.view().in_use(), executor.held());
     executor.memory.usage.reset_peaks(in_use, held);
@@ -88,29 +96,47 @@ pub(crate) fn restore(
     );
     let needed: usize = batches.iter().flat_map(|it| &it.spans).map(|it| it.len()).sum();
     let in_use = memory.view().in_use() + needed;
-    if in_use > memory.policy.capacity() && needed > 0 {
-        return Err(executor.out_of_memory(needed, None, PoolId::GENERAL));
+    let may_overflow = placement::may_overflow(memory.view(), pool);
+    if in_use > memory.policy.capacity() + memory.chunks.host_bytes() && needed > 0 && !may_overflow
+    {
+        return Err(executor.out_of_memory(needed, None, pool));
     }
 
-    let attempt = |executor: &mut Executor<'_>, most: usize| {
+    let attempt = |executor: &mut Executor<'_>, most: usize, uses_host: bool| {
         trim::release_idle(executor, None, most.saturating_sub(needed))?;
         unless_short(pools::with_flags_that_work(executor, pool, |executor, flags| {
-            let fits =
-                needed <= executor.ceiling(SearchMode::LastResort)?.saturating_sub(executor.held());
+            let mut room =
+                executor.ceiling(SearchMode::LastResort)?.saturating_sub(executor.held());
+            let mut fits =
+                |span: &Span| room.checked_sub(span.len()).map(|left| room = left).is_some();
+            let on_host = batches.iter().flat_map(|it| &it.spans).filter(|it| !fits(it));
+            let on_host = BTreeSet::from_iter(on_host.copied());
+            let bytes = on_host.iter().map(|span| span.len()).sum();
+            let fits = bytes == 0 || uses_host && overflow::make_room_on_host(executor, bytes)?;
+            let flags = |span| if on_host.contains(&span) { ChunkFlags::HOST } else { flags };
             fits.then(|| map_again(executor, &batches, flags, store)).transpose()
         }))
     };
+    executor.leaves_room = may_overflow;
     let ceiling = executor.ceiling(SearchMode::Usual)?;
     let budget = executor.memory.view().budget(in_use, ceiling);
-    if attempt(executor, budget)?.is_none() {
+    if attempt(executor, budget, false)?.is_none() {
         executor.was_short = true;
         if executor.may_wait
             && let Some(fence) = waits::all_fences(executor, None)?.into_iter().next()
         {
             return Ok(Progress::Blocked(fence));
         }
-        attempt(executor, 0)?
-            .ok_or_else(|| executor.out_of_memory(needed, None, PoolId::GENERAL))?;
+        if may_overflow && !executor.may_overflow {
+            return Ok(Progress::Overflows);
+        }
+        if attempt(executor, 0, may_overflow)?.is_none() {
+            let has_headroom_left = std::mem::take(&mut executor.leaves_room);
+            if !has_headroom_left || attempt(executor, 0, true)?.is_none() {
+                return Err(executor.out_of_memory(needed, None, pool));
+            }
+        }
+        overflow::warn_once(executor);
     }
     Ok(Progress::Done(batches))
 }
@@ -143,13 +169,16 @@ pub(crate) fn end(heap: &mut Heap, pool: PoolId) -> bool {
 fn map_again(
     executor: &mut Executor<'_>,
     batches: &[Batch],
-    flags: ChunkFlags,
+    flags: impl Fn(Span) -> ChunkFlags,
     store: Option<&HostStore>,
 ) -> Outcome {
     let mut mapped = 0;
     let outcome = batches.iter().try_for_each(|Batch { reservation, ids, spans }| {
         let (memory, class) = (&executor.memory, executor.memory.pool_of(*reservation).class());
-        let own = |&id| MapStep { mapping: memory.mapping(id), source: Source::New(class, flags) };
+        let own = |&id| {
+            let mapping = memory.mapping(id);
+            MapStep { mapping, source: Source::New(class, flags(mapping.span)) }
+        };
         let mut steps = Vec::from_iter(ids.iter().map(own));
         for (index, &id) in ids.iter().enumerate() {
             let again = |mapping| MapStep { mapping, source: Source::Step(index) };
@@ -163,8 +192,12 @@ fn map_again(
         mapped += 1;
         executor.recorder().count_aliased(steps.len() - ids.len());
         for (&id, handle) in ids.iter().zip(handles) {
-            executor.memory.chunks.set_physical(id, Physical::Chunk(handle, flags));
-            executor.memory.count_chunk(id, true);
+            let (span, memory) = (executor.memory.chunks[id].span, &mut executor.memory);
+            memory.chunks.set_physical(id, Physical::Chunk(handle, flags(span)));
+            memory.count_chunk(id, true);
+            if flags(span).on_host {
+                memory.refile(memory.near(id), span);
+            }
         }
         store.map_or(Ok(()), |store| executor.unlocked(|_| store.copy(Direction::ToDevice, spans)))
     });

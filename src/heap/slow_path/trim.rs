@@ -9,7 +9,8 @@ use crate::types::{PoolId, Request, SizePool};
 
 /// Gives memory back until at most `target` bytes are held, and says how many bytes that was.
 pub(crate) fn trim(heap: &SharedHeap, target: usize) -> Outcome<usize> {
-    let is_above = |it: &Executor<'_>| it.held() > target || it.backing().has_closing_imports();
+    let is_above =
+        |it: &Executor<'_>| it.held_anywhere() > target || it.backing().has_closing_imports();
     let mut executor = heap.executor();
     let mut released = trim_idle(&mut executor, target)?;
     // Only the work that is queued now is waited for, however much other threads add.
@@ -38,7 +39,7 @@ pub(crate) fn trim_pool(heap: &SharedHeap, pool: PoolId) -> Outcome<usize> {
     if executor.pools().is_asleep(pool) {
         forget_evicted(&mut executor.memory, pool);
     } else {
-        queue_idle(&mut executor.memory, &pool.ordinary().size_pools(), usize::MAX);
+        queue_idle(&mut executor.memory, &Vec::from_iter(pool.ordinary().all_pools()), usize::MAX);
     }
     let released = before - executor.pools()[pool].held();
     executor.flush().map(|()| released)
@@ -51,6 +52,21 @@ pub(super) fn release_idle(
     target: usize,
 ) -> Outcome {
     release_idle_of(executor, |pool| only.is_none_or(|only| pool.id() == only), target)
+}
+
+/// The same for the bytes on the host.
+pub(super) fn release_idle_on_host(
+    executor: &mut Executor<'_>,
+    only: Option<PoolId>,
+    target: usize,
+) -> Outcome {
+    let pools = executor.pools().releasable().filter(|it| only.is_none_or(|only| it.id() == only));
+    let pools = Vec::from_iter(pools.map(SizePool::on_host));
+    let excess = executor.memory.chunks.host_bytes().saturating_sub(target);
+    if excess > 0 {
+        queue_idle(&mut executor.memory, &pools, excess);
+    }
+    executor.flush()
 }
 
 fn release_idle_of(
@@ -100,7 +116,7 @@ pub(super) fn forget_evicted(memory: &mut Memory, pool: PoolId) {
 
 /// Releases what is idle now, until at most `target` bytes are held. Says how many went.
 pub(crate) fn trim_idle(executor: &mut Executor<'_>, target: usize) -> Outcome<usize> {
-    let before = executor.held();
+    let before = executor.held_anywhere();
     if before > target
         || executor.pools().has_sleepers()
         || executor.backing().has_closing_imports()
@@ -108,9 +124,11 @@ pub(crate) fn trim_idle(executor: &mut Executor<'_>, target: usize) -> Outcome<u
         executor.collect_all(None)?;
         fences::fence_caches(executor, None);
     }
-    release_idle(executor, None, target)?;
+    // The device's idle memory is the more useful.
+    release_idle_on_host(executor, None, target.saturating_sub(executor.held()))?;
+    release_idle(executor, None, target.saturating_sub(executor.backing().ledger.on_host()))?;
     alias_life::retire_spare(executor);
     let (in_use, held) = (executor.memory.view().in_use(), executor.held());
     executor.memory.usage.reset(in_use, held);
-    Ok(before - held)
+    Ok(before - executor.held_anywhere())
 }

@@ -19,6 +19,7 @@ pub enum Kind {
     KeptBytes,
     SleepingBytes,
     WorkspaceBytes,
+    OverflowBytes,
     AddressBytes,
 }
 
@@ -72,6 +73,7 @@ pub fn gauges(stats: &Stats) -> impl Iterator<Item = (Name, Gauge)> + use<> {
         (Kind::KeptBytes, stats.kept_bytes),
         (Kind::SleepingBytes, stats.sleeping_bytes),
         (Kind::WorkspaceBytes, stats.workspace_bytes),
+        (Kind::OverflowBytes, stats.overflow_bytes),
         (Kind::AddressBytes, stats.address_bytes),
     ];
     let parts = |(kind, it): (Kind, SplitGauge)| {

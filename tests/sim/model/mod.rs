@@ -6,6 +6,7 @@
 mod figures;
 mod graphs;
 mod history;
+mod overflow;
 mod pools;
 mod requests;
 mod stats;
@@ -54,11 +55,12 @@ struct Model {
     last_value: u64,
     shadow: Shadow,
     watcher: Watcher,
-    registration: Registration,
+    registration: Option<Registration>,
     is_faulty: bool,
     was_faulty: bool,
     /// Whether any block may have exportable chunks.
     was_exportable: bool,
+    has_changed_flags: bool,
     has_met_other_threads: bool,
     /// Everything is checked at one in this many occasions.
     check_period: usize,
@@ -84,7 +86,8 @@ impl Model {
             machine,
             last_value: 0,
             shadow,
-            registration: rig.observe(watcher.clone()),
+            registration: Some(rig.observe(watcher.clone())),
+            has_changed_flags: false,
             watcher,
             is_faulty: false,
             was_faulty: false,
@@ -117,6 +120,7 @@ impl Model {
             | Step::Recycle(_)
             | Step::Share { .. }
             | Step::ReadFromPeer(_)
+            | Step::SetCold(..)
             | Step::AllocateOrEvict { .. }
                 if self.live.is_empty() => {}
             Step::AllocateOrEvict { lane, bytes, victim } => {
@@ -130,7 +134,9 @@ impl Model {
                 let is_plain = origin == Origin::Plain
                     && self.live[which].home.is(&self.general)
                     && self.machine.rounded(extent.requested) <= extent.size
-                    && self.machine.max_split_mib.is_none();
+                    && self.machine.max_split_mib.is_none()
+                    && self.rig.sim.host_bytes_in(extent.address, extent.size) == 0
+                    && self.rig.held() <= self.machine.usable();
                 let was_aliased = self.is_mapped_twice(extent.address);
                 let (lane, bytes) = self.free(which);
                 // A small block that was put in the large pool is not asked for there again.
@@ -147,7 +153,7 @@ impl Model {
             Step::Replace { lane } if !self.is_faulty => self.lanes[lane] = self.rig.lane(),
             Step::Replace { .. } => {}
             Step::Trim { target } => match self.rig.trim_to(target) {
-                Ok(_) => assert!(self.rig.held() <= target.max(self.most_pinned())),
+                Ok(_) => assert!(self.rig.held_anywhere() <= target.max(self.most_pinned())),
                 Err(error) => assert!(self.is_faulty, "{error}"),
             },
             Step::Share { block, lane } => self.share(block.index(self.live.len()), lane),
@@ -175,6 +181,7 @@ impl Model {
                 // Turning it on asks the driver.
                 let is_exportable = is_exportable && !self.is_faulty;
                 self.was_exportable |= is_exportable;
+                self.has_changed_flags |= is_exportable != self.machine.is_exportable;
                 let max_split_mib = max_split_mib.filter(|_| self.machine.backend != Backend::Vmm);
                 self.machine =
                     Machine { divisions, collects_garbage, max_split_mib, ..self.machine };
@@ -186,6 +193,10 @@ impl Model {
                 );
                 self.rig.configure(&text).unwrap();
             }
+            Step::SetCold(which, is_cold) => {
+                self.rig.set_cold(&which.get(&self.live).block, is_cold).unwrap()
+            }
+            Step::Rebalance { is_observed } => self.rebalance(is_observed),
             Step::ResetPeaks => {
                 self.check_now();
                 self.rig.reset_peak_stats();
@@ -198,7 +209,7 @@ impl Model {
             }
             Step::SwapObserver => {
                 let leaver = std::mem::replace(&mut self.watcher, Watcher::new(&self.rig.sim));
-                self.registration = self.rig.observe(self.watcher.clone());
+                self.registration = Some(self.rig.observe(self.watcher.clone()));
                 assert_eq!(leaver.picture(), []);
             }
             Step::Inject(fault) => {
@@ -227,6 +238,7 @@ impl Model {
         let Some(block) = self.unless_full(outcome, bytes, align) else { return false };
         assert!(!is_roomy || self.rig.sim.ledger().waits == waits, "waited with room to grow");
         assert_eq!((block.address() % align.max(512) as u64, block.len()), (0, bytes));
+        self.check_device_came_first(block.address(), bytes);
         self.adopt(block, lane, Origin::Plain, self.general.clone());
         true
     }
@@ -302,24 +314,27 @@ impl Model {
         if !home.is_asleep() {
             lane.queue.check(block.address(), bytes, value);
         }
-        let before = self.rig.all_calls();
+        let (before, has_headroom) =
+            (self.rig.all_calls(), self.rig.peak() <= self.machine.usable());
         self.rig.free(block).unwrap();
-        assert!(origin != Origin::Plain || self.rig.all_calls() == before);
+        assert!(origin != Origin::Plain || !has_headroom || self.rig.all_calls() == before);
         (lane, bytes)
     }
 
     fn assert_truly_full(&self, figures: &OutOfMemory, bytes: usize, align: usize) {
-        let (live, held) = (self.allocated(), self.rig.held());
+        let (live, held) = (self.allocated(), self.rig.held_anywhere());
         assert_eq!((figures.requested, figures.live, figures.held), (bytes, live, held));
         assert_eq!(figures.live + figures.cached + figures.pending + figures.kept_free, held);
         let bytes = self.machine.rounded(bytes);
-        if live + bytes <= self.machine.capacity() {
+        let capacity = self.machine.capacity() + self.machine.overflow;
+        if live + bytes <= capacity {
             let needed = match self.machine.backend {
                 Backend::Vmm => bytes.next_multiple_of(self.machine.granule),
                 _ => bytes + align + 1024,
             };
             assert!(
-                held <= self.most_pinned() && held + needed > self.machine.capacity(),
+                held <= self.most_pinned()
+                    && held + needed + self.machine.overflow.min(self.machine.granule) > capacity,
                 "{figures}"
             );
         }
@@ -328,7 +343,7 @@ impl Model {
     /// The most that the live blocks, the graphs and the pools can keep from being released.
     fn most_pinned(&self) -> usize {
         let beside_each = match self.machine.backend {
-            Backend::Vmm => 2 * self.machine.chunk_size.unwrap_or(8 * MIB),
+            Backend::Vmm => 2 * self.machine.largest_chunk(),
             _ => 96 * MIB,
         };
         let older = self.graphs.iter().flat_map(|graph| &graph.older);
@@ -367,12 +382,13 @@ impl Model {
     fn check_now(&mut self) {
         self.rig.assert_sound();
         assert!(self.rig.peak() <= self.machine.capacity());
+        assert!(self.rig.on_host() <= self.machine.overflow || self.was_faulty);
         let snapshot = self.rig.snapshot();
         self.check_stats(&snapshot);
         self.check_pools(&snapshot);
         history::check(&snapshot);
 
-        self.registration.check().unwrap();
+        self.registration.as_ref().unwrap().check().unwrap();
         let (picture, mappings) = (self.watcher.picture(), self.rig.sim.mappings());
         // It has been told of the mappings that the driver then refused to take back.
         let is_within = || picture.iter().all(|chunk| mappings.contains(chunk));
@@ -399,7 +415,7 @@ pub fn run(machine: Machine, steps: Vec<Step>, frees_at_the_end: bool, check_per
         }
         model.rig.trim().unwrap();
         let ledger = model.rig.sim.ledger();
-        assert_eq!((ledger.physical.current, ledger.reservations), (0, 0));
+        assert_eq!((model.rig.held_anywhere(), ledger.reservations), (0, 0));
     }
 }
 

@@ -161,6 +161,7 @@ impl Model {
     fn allocate_in(&mut self, at: usize, lane: usize, bytes: usize) {
         let (Named { pool, home, terms, .. }, lane) = (&self.pools[at], self.lanes[lane].clone());
         let (pool, home, limit) = (pool.clone(), home.clone(), terms.limit);
+        let may_be_isolated = terms.is_exportable || terms.rdma.is_some();
         match self.counted(|| pool.allocate(bytes, &lane.stream)) {
             Ok(block) => {
                 assert!(!home.is_asleep());
@@ -171,7 +172,9 @@ impl Model {
             Err(Error::OutOfMemory(figures)) => {
                 let needed = self.machine.rounded(bytes) + 2 * self.machine.granule;
                 assert_eq!(figures.pool.as_ref().map(|it| it.limit), limit);
-                if limit.is_none_or(|limit| pool.stats().reserved_bytes.current + needed <= limit) {
+                let is_within =
+                    limit.is_none_or(|it| pool.stats().reserved_bytes.current + needed <= it);
+                if is_within && !(may_be_isolated && self.machine.overflow > 0) {
                     self.assert_truly_full(&figures, bytes, 512);
                 }
             }

@@ -31,6 +31,8 @@ pub struct Shadow {
     /// Freed blocks that may not have completed.
     pub pending: Vec<(Extent, Home)>,
     pub imported_chunks: u64,
+    /// A copy is mapped twice before it takes a chunk's place.
+    pub has_rebalanced: bool,
     pub ooms: u64,
     pub requests: u64,
     pub requests_that_waited: u64,
@@ -118,7 +120,7 @@ impl Model {
         assert_eq!(ours, [0, 1, 2, 3].map(|at| now[at] - then[at]));
         let moves =
             stats.chunks.mapped.saturating_sub(stats.chunks.created + shadow.imported_chunks);
-        assert!(stats.chunks.moved == moves || self.was_faulty);
+        assert!(stats.chunks.moved == moves || self.was_faulty || shadow.has_rebalanced);
         assert!(ours == [0; 4] || !stats.driver_time.is_zero());
         assert_eq!(stats.num_ooms, shadow.ooms);
         let may_wait_to_free = self.machine.backend == Backend::Fallback;
@@ -185,6 +187,10 @@ impl Model {
         let (mut chunks, mut parts) = (BTreeMap::<_, (Vec<_>, _)>::new(), Parts::default());
         for segment in &snapshot.segments {
             assert!(segment.pool != 0 || !segment.is_kept);
+            let is_shown = |it: &cuvmm::SegmentBlock| {
+                it.overflow_size == self.rig.sim.host_bytes_in(it.address, it.size)
+            };
+            assert!(segment.blocks.iter().all(is_shown));
             let mut covered = 0;
             for (base, part) in physical(segment.address, segment.size) {
                 covered += (part.end - part.start) as usize;
@@ -231,7 +237,8 @@ impl Model {
         );
         let pending = pending.iter().map(|block| block.size).sum();
         figures[(PendingBytes, Part::All)] = pending;
-        figures[(ReservedBytes, Part::All)] = self.rig.held();
+        figures[(ReservedBytes, Part::All)] = self.rig.held_anywhere();
+        figures[(OverflowBytes, Part::All)] = self.rig.on_host();
         figures[(AddressBytes, Part::All)] = self.rig.sim.ledger().address_bytes;
 
         let requested = live.iter().map(|block| block.requested).sum();
@@ -242,7 +249,7 @@ impl Model {
             [ours.requested, ours.rounding, ours.pending, ours.partly_used, ours.kept_free],
             known
         );
-        assert_eq!(ours.releasable, self.rig.held() - known.iter().sum::<usize>());
+        assert_eq!(ours.releasable, self.rig.held_anywhere() - known.iter().sum::<usize>());
         figures
     }
 }

@@ -69,6 +69,11 @@ pub enum Step {
     ReadFromPeer(Index),
     /// Changes the settings that came from PyTorch, and `exportable`.
     Configure(Machine),
+    SetCold(Index, bool),
+    /// With an observer of all the memory, it must change nothing.
+    Rebalance {
+        is_observed: bool,
+    },
     ResetPeaks,
     ResetTotals,
     /// One observer leaves, and another joins.
@@ -140,6 +145,7 @@ pub struct Machine {
     pub device_bytes: usize,
     pub max_reservation: usize,
     pub limit: usize,
+    pub overflow: usize,
     pub slack: Slack,
     pub chunk_size: Option<usize>,
     pub divisions: usize,
@@ -158,8 +164,9 @@ pub fn machines() -> impl Strategy<Value = Machine> {
     let backends = select(&[Backend::Vmm, Backend::Vmm, Backend::Fallback]);
     let pytorchs = (select(&[1, 1, 4]), prop::bool::weighted(0.2), select(&[None, Some(20)]));
     let granules = select(&[64 * KIB, 2 * MIB, 2 * MIB]);
-    (backends, granules, sizes, settings, pytorchs, any::<bool>()).prop_map(
-        |(backend, granule, sizes, settings, pytorchs, is_exportable)| {
+    let overflows = select(&[0, 0, 64 * MIB, GIB]);
+    (backends, granules, sizes, settings, pytorchs, any::<bool>(), overflows).prop_map(
+        |(backend, granule, sizes, settings, pytorchs, is_exportable, overflow)| {
             let ((device_bytes, max_reservation), (limit, slack, chunk_size)) = (sizes, settings);
             let (divisions, collects_garbage, max_split_mib) = pytorchs;
             let is_vmm = backend == Backend::Vmm;
@@ -169,6 +176,7 @@ pub fn machines() -> impl Strategy<Value = Machine> {
                 device_bytes,
                 max_reservation,
                 limit,
+                overflow: if is_vmm { overflow } else { 0 },
                 slack: if is_vmm { slack } else { Slack::default() },
                 chunk_size: chunk_size.filter(|_| is_vmm),
                 divisions,
@@ -196,7 +204,7 @@ impl Machine {
         if self.collects_garbage {
             settings = settings.garbage_collection_threshold(0.5);
         }
-        settings = settings.exportable(self.is_exportable);
+        settings = settings.exportable(self.is_exportable).overflow(self.overflow);
         Rig::new(device, settings.roundup_power2_divisions(self.divisions).history(40))
     }
 
@@ -211,6 +219,15 @@ impl Machine {
 
     pub fn capacity(&self) -> usize {
         self.limit.min(self.device_bytes)
+    }
+
+    /// That, without the headroom for other libraries.
+    pub fn usable(&self) -> usize {
+        self.limit.min(self.device_bytes - (384 * MIB).min(self.device_bytes / 32))
+    }
+
+    pub fn largest_chunk(&self) -> usize {
+        self.chunk_size.unwrap_or(8 * MIB)
     }
 }
 
@@ -299,6 +316,8 @@ pub fn steps() -> impl Strategy<Value = Step> {
         2 => select(vec![Step::ResetPeaks, Step::ResetTotals, Step::SwapObserver]),
         30 => (any::<Index>(), pool_steps()).prop_map(|(which, step)| Step::Pool(which, step)),
         1 => any::<Index>().prop_map(Step::ReadFromPeer),
+        3 => (any::<Index>(), prop::bool::weighted(0.8)).prop_map(|(it, is_cold)| Step::SetCold(it, is_cold)),
+        2 => prop::bool::weighted(0.1).prop_map(|is_observed| Step::Rebalance { is_observed }),
         1 => machines().prop_map(Step::Configure),
         1 => faults.prop_map(Step::Inject),
         4 => Just(Step::Heal),

@@ -22,8 +22,9 @@ from ._blocks import (
     free,
     introduce_stream,
     record_stream,
+    set_cold,
 )
-from ._devices import allow_peer, configure, device_count, set_limit, settings, trim
+from ._devices import allow_peer, configure, device_count, rebalance, set_limit, settings, trim
 from ._errors import (
     AsleepError,
     CaptureConflictError,
@@ -70,10 +71,12 @@ __all__ = [
     "introduce_stream",
     "labelled",
     "library_path",
+    "rebalance",
     "record_stream",
     "reset_accumulated_stats",
     "reset_peak_stats",
     "save_snapshot",
+    "set_cold",
     "set_limit",
     "settings",
     "snapshot",

@@ -52,6 +52,14 @@ def record_stream(pointer: int, stream: object, *, device: int | None = None) ->
         check(library().cuvmm_record_stream(pointer, as_device(device), handle))
 
 
+def set_cold(pointer: int, *, cold: bool = True) -> None:
+    """Marks a block as seldom used, so that `rebalance` sends it to the host, or unmarks it.
+
+    A tensor's block starts at `tensor.untyped_storage().data_ptr()`.
+    """
+    check(library().cuvmm_set_cold(as_unsigned(pointer, "a pointer"), bool(cold)))
+
+
 def introduce_stream(stream: object, *, device: int | None = None) -> None:
     """Tells cuvmm of a stream that may use the blocks of others without allocating any."""
     check(library().cuvmm_introduce_stream(as_device(device), as_stream(stream)))

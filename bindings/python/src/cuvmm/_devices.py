@@ -27,8 +27,19 @@ def trim(*, target: int = 0, device: int | None = None) -> int:
     return total
 
 
+def rebalance(*, device: int | None = None) -> None:
+    """Waits for the device, and then changes the memory behind live blocks, which stay as they are.
+
+    Blocks that have overflowed come back, cold ones go to the host, and stranded memory is freed.
+    No other thread may launch work meanwhile, and no library may have registered the memory
+    unseen, as NCCL can. After a `DriverError`, call it again before any block is used.
+    """
+    settle()
+    check(library().cuvmm_rebalance(as_device(device)))
+
+
 def set_limit(size: int | None, *, device: int | None = None) -> None:
-    """Sets the most physical bytes to hold, for all hosts together. None is no limit."""
+    """Sets the most bytes to hold on the device, for all hosts together. None is no limit."""
     limit = SIZE_MAX if size is None else as_unsigned(size, "a limit")
     check(library().cuvmm_set_limit(as_device(device), limit))
 

@@ -27,6 +27,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_free": (c_int, c_void_p),
     "cuvmm_record_stream": (c_int, c_void_p, c_int, c_void_p),
     "cuvmm_describe": (c_int, c_void_p, POINTER(c_int), POINTER(c_size_t)),
+    "cuvmm_set_cold": (c_int, c_void_p, c_int),
+    "cuvmm_rebalance": (c_int, c_int),
     "cuvmm_trim": (c_int, c_int, c_size_t, POINTER(c_size_t)),
     "cuvmm_pool_create": (c_int, c_int, c_char_p, c_uint32, c_size_t, POINTER(c_uint64)),
     "cuvmm_pool_destroy": (c_int, c_uint64),

@@ -84,7 +84,7 @@ def _compile(output: Path) -> None:
     command += [f"-I{include_dir()}"]
     command += [f"-isystem{folder}" for folder in [TORCH / "include", *_cuda_headers()]]
     command += [f"-L{library_path().parent}", f"-L{TORCH / 'lib'}"]
-    command += ["-lcuvmm", "-lc10", "-lc10_cuda", "-ltorch_cuda"]
+    command += ["-lcuvmm", "-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode != 0:
         raise Error(

@@ -30,7 +30,7 @@ def install() -> None:
 def install_with(*, reads_environment: bool) -> None:
     import torch
 
-    from . import _build, _errors, _wrappers
+    from . import _build, _errors, _places, _wrappers
 
     global _installed
     with _lock:
@@ -56,7 +56,7 @@ def install_with(*, reads_environment: bool) -> None:
         settings.read_environment()
 
         # The swap can't be undone, so all that may fail comes before it.
-        if not built.cuvmm_torch_install():
+        if not built.cuvmm_torch_install(_places.name_place):
             raise Error(_TOO_LATE)
         for (owner, name), new in replacements.items():
             setattr(owner, name, new)

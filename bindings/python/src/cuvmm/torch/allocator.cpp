@@ -403,7 +403,8 @@ class Allocator final : public pluggable::CUDAPluggableAllocator {
 // What the Python package calls.
 
 // False if PyTorch's own allocator has been used.
-extern "C" bool cuvmm_torch_install() {
+extern "C" bool cuvmm_torch_install(decltype(name_python_place) namer) {
+  name_python_place = namer;
   if (get() != &the<Allocator>()) {
     if (get()->initialized()) {
       return false;

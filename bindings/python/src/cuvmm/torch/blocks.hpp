@@ -49,6 +49,7 @@ inline void arrive_on(c10::DeviceIndex device) {
   // The default stream may use any tensor, so cuvmm must know it even if it allocates none.
   cuvmm_introduce_stream(device, nullptr);
   cuvmm_pytorch_on_shortage(device, make_room);
+  cuvmm_pytorch_name_places(device, name_place);
   the<History>().add_device(device);
   the<Trackers>().add_device(device);
 }

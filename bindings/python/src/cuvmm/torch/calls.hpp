@@ -32,6 +32,9 @@ cuvmm_status cuvmm_pytorch_observe(
     int device,
     void (*observer)(int device, bool is_mapped, uint64_t start, size_t bytes, uint64_t pool));
 cuvmm_status cuvmm_pytorch_on_shortage(int device, bool (*hook)(int device));
+cuvmm_status cuvmm_pytorch_name_places(
+    int device,
+    void (*hook)(uint64_t address, char* name, size_t most));
 cuvmm_status cuvmm_pytorch_offer(
     void* pointer,
     void (*on_death)(const char* receipt),

@@ -100,6 +100,12 @@ class History {
     return live == live_.end() ? nullptr : live->second;
   }
 
+  // Whether the block was allocated while the history was on. It need have no frames.
+  bool knows(const void* pointer) {
+    std::lock_guard lock(mutex_);
+    return live_.count(reinterpret_cast<uintptr_t>(pointer)) == 1;
+  }
+
   cuvmm_status trim(c10::DeviceIndex device) {
     if (!is_on() || !has_device(device)) {
       return cuvmm_trim(device, 0, nullptr);

@@ -2,10 +2,14 @@
 
 #pragma once
 
+#include <torch/csrc/profiler/combined_traceback.h>
+
+#include <cstdio>
 #include <mutex>
 #include <vector>
 
 #include "calls.hpp"
+#include "history.hpp"
 #include "native.hpp"
 #include "router.hpp"
 #include "stats.hpp"
@@ -44,6 +48,27 @@ inline bool make_room(int device) noexcept {
     return taken() < before;
   } catch (const std::exception&) {
     return false;
+  }
+}
+
+// `name_place` in _places.py. It takes Python's lock, as gathering the frames did.
+inline void (*name_python_place)(void** stack, size_t depth, char* name, size_t most) = nullptr;
+
+// Only Python's functions are named: finding the names of C++ frames can take minutes.
+inline void name_place(uint64_t address, char* name, size_t most) noexcept {
+  auto* pointer = reinterpret_cast<void*>(address);
+  History::Frames frames = the<History>().frames_of(pointer);
+  std::vector<void*> stack;
+  auto add = [](void* code, void* stack) {
+    return static_cast<std::vector<void*>*>(stack)->push_back(code), 0;
+  };
+  if (auto* traceback = dynamic_cast<torch::CapturedTraceback*>(frames.get())) {
+    traceback->traversePython(add, &stack);
+  }
+  if (!stack.empty()) {
+    name_python_place(stack.data(), stack.size(), name, most);
+  } else if (the<History>().knows(pointer)) {
+    std::snprintf(name, most, "PyTorch, with no Python frame");
   }
 }
 

@@ -1,16 +1,18 @@
 //! What can go wrong, with the figures that explain it.
 
-use std::fmt;
+mod out_of_memory;
+
 use std::io::{self, Write};
 
+pub(crate) use self::out_of_memory::{Account, Advice, Group, Use};
+pub use self::out_of_memory::{LimitedPool, OutOfMemory};
 use crate::backend::FallbackReason;
 use crate::block::Block;
-use crate::units::{BLOCK_ALIGN, Readable};
 
 /// The result of the allocator's operations.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why an operation failed. After any of these the allocator is as usable as before.
+/// Why an operation failed. After any of these but [`Unmapped`](Self::Unmapped), the allocator is as usable as before.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -124,6 +126,13 @@ pub enum Error {
     /// A driver call failed.
     #[error(transparent)]
     Driver(#[from] DriverError),
+    /// The allocator can't do that with the block. The text says why.
+    #[error("the block can't be used: {0}")]
+    InvalidBlock(&'static str),
+    /// The driver has failed halfway through a [rebalance](crate::Allocator::rebalance), and again when
+    /// it was to mend that. No contents are lost, but the rebalance must be repeated.
+    #[error("some live blocks have no memory until a later rebalance succeeds, because {0}")]
+    Unmapped(DriverError),
 }
 
 impl Error {
@@ -143,82 +152,15 @@ impl Error {
         Self::Capture("no pool can fall asleep during one: the wait for the device would break it")
     }
 
+    pub(crate) fn rebalance_in_capture() -> Self {
+        Self::Capture("a rebalance can't come during one: the wait for the device would break it")
+    }
+
     pub(crate) fn unknown_capture() -> Self {
         Self::Capture(
             "the stream is in a capture that the allocator was not told of, so the graph could not \
              keep the memory: use `Allocator::capture`, or a pool in C and Python",
         )
-    }
-}
-
-/// Where the memory was when a request failed, in bytes:
-/// `held = live + cached + pending + kept_free`.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub struct OutOfMemory {
-    /// The device's ordinal.
-    pub device: usize,
-    /// What was asked for.
-    pub requested: usize,
-    /// The size of the block that it would have got.
-    pub rounded: usize,
-    /// In blocks that have not been freed.
-    pub live: usize,
-    /// Held and free, and not waiting for another stream.
-    pub cached: usize,
-    /// Freed, while a graph or the work of other streams may still use it.
-    pub pending: usize,
-    /// Free in the memory of graphs, whose launches use it, or in a pool that is kept in place.
-    pub kept_free: usize,
-    /// All the physical memory that the allocator holds.
-    pub held: usize,
-    /// The allocator's limit, if it has one.
-    pub limit: Option<usize>,
-    /// Free on the device, if the driver would say.
-    pub device_free: Option<usize>,
-    /// The [`Pool`](crate::Pool) that was asked, if it has a limit of its own.
-    pub pool: Option<Box<LimitedPool>>,
-}
-
-/// A pool with a limit, in an [`OutOfMemory`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LimitedPool {
-    /// Its name.
-    pub name: String,
-    /// The physical bytes that it holds.
-    pub held: usize,
-    /// The most that it may hold.
-    pub limit: usize,
-}
-
-impl fmt::Display for OutOfMemory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let or = |bytes: Option<usize>, absent: &str| {
-            bytes.map_or(absent.to_owned(), |bytes| Readable(bytes).to_string())
-        };
-        let rounding = match self.rounded.saturating_sub(self.requested) {
-            ..BLOCK_ALIGN => String::new(),
-            _ => format!(", rounded up to {}", Readable(self.rounded)),
-        };
-        write!(
-            f,
-            "out of memory on device {}: asked for {}{rounding}; live {}, cached {}, pending {}, \
-             free but kept {}, held {}; limit {}; free on the device {}",
-            self.device,
-            Readable(self.requested),
-            Readable(self.live),
-            Readable(self.cached),
-            Readable(self.pending),
-            Readable(self.kept_free),
-            Readable(self.held),
-            or(self.limit, "none"),
-            or(self.device_free, "unknown"),
-        )?;
-        self.pool.as_deref().map_or(Ok(()), |LimitedPool { name, held, limit }| {
-            let (held, limit) = (Readable(*held), Readable(*limit));
-            write!(f, "; the pool {name:?} holds {held} of its limit of {limit}")
-        })
     }
 }
 
