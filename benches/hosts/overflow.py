@@ -1,7 +1,7 @@
 """Runs the seven jobs with less memory than they need, and prints their results and step times.
 
-A job that needs 105% has a limit of its live peak over 1.05. On managed memory, a block that is never
-used takes the rest of the card.
+A job that needs 105% has a limit of its live peak over 1.05. On managed memory, a block that is
+never used takes the rest of the card.
 """
 
 import argparse
@@ -25,7 +25,9 @@ def slowdown(short: Steps, roomy: Steps) -> str:
 
 
 def started(allocator: str, is_exact: bool) -> Any:
-    return multiprocessing.get_context("spawn").Pool(1, worker.start, (allocator, is_exact))
+    process = multiprocessing.get_context("spawn").Pool(1)
+    process.apply(worker.start, (allocator, is_exact))
+    return process
 
 
 def main() -> None:
@@ -40,17 +42,17 @@ def main() -> None:
     managed = started("default", arguments.exact) if "managed" in arguments.ways else None
 
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    print("| job | needs | way | step time over that with room | MiB on the host | result |")
-    print("|---|--:|---|--:|--:|--:|")
+    print("| job | needs | way | time over that with room | host MiB | s to pin | result |")
+    print("|---|--:|---|--:|--:|--:|--:|")
     for job in arguments.jobs or ours.apply(worker.names):
-        roomy = ours.apply(worker.on_cuvmm, (job, None, None))
-        print(f"| {job} | {roomy.peak / MIB:,.0f} MiB | room | 1 | 0 | {roomy.result:.9g} |")
+        roomy = ours.apply(worker.on_cuvmm, (job,))
+        print(f"| {job} | {roomy.peak / MIB:,.0f} MiB | room | 1 | | | {roomy.result:.9g} |")
         for need in arguments.needs:
             limit = roomy.peak * 100 // need
             for way in (it for it in ways[:2] if it in arguments.ways):
-                cold = roomy.peak - limit if way == "rebalance" else None
-                short = ours.apply(worker.on_cuvmm, (job, limit, cold))
-                cells = slowdown(short, roomy), f"{short.on_host / MIB:,.0f}", f"{short.result:.9g}"
+                short = ours.apply(worker.on_cuvmm, (job, roomy.peak, limit, way == "rebalance"))
+                cells = [slowdown(short, roomy), f"{short.on_host / MIB:,.0f}"]
+                cells += [f"{short.pinning:.2f}", f"{short.result:.9g}"]
                 print(f"| {job} | {need}% | {way} | {' | '.join(cells)} |")
             if managed:
                 run = managed.apply_async(worker.on_managed, (job, limit, SECONDS_FOR_MANAGED))
@@ -60,15 +62,12 @@ def main() -> None:
                     cell = f"stopped after {4 * SECONDS_FOR_MANAGED} s"
                     managed.terminate()
                     managed = started("default", arguments.exact)
-                    managed.apply(worker.names)
-                print(f"| {job} | {need}% | managed | {cell} | | |")
+                print(f"| {job} | {need}% | managed | {cell} | | | |")
 
     if "spike" in arguments.ways:
         before, during, after = ours.apply(worker.spike)
         usual = statistics.median(before)
-        print(
-            f"\nA step of gpt2_train took {usual * 1000:.1f} ms, and {during * 1000:.1f} in a spike."
-        )
+        print(f"\nA step of gpt2_train: {usual * 1000:.1f} ms, and {during * 1000:.1f} in a spike.")
         print("After it:", ", ".join(f"{it / usual - 1:+.1%}" for it in after))
 
 

@@ -27,6 +27,7 @@ class Steps(NamedTuple):
     result: float
     peak: int
     on_host: int = 0
+    pinning: float = 0
 
 
 def start(allocator: str, is_exact: bool) -> None:
@@ -50,26 +51,32 @@ def timed(job: str, between: Callable[[], object] = lambda: None) -> Iterator[fl
         yield time.perf_counter() - began
 
 
-def on_cuvmm(job: str, limit: int | None, cold: int | None) -> Steps:
-    """With `cold`, it marks up to that many bytes of the optimizer's state, and rebalances."""
+def on_cuvmm(job: str, peak: int = 0, limit: int | None = None, rebalances: bool = False) -> Steps:
+    """The host's chunks are made first, and timed apart. To rebalance, it marks as much of the
+    optimizer's state as the limit lacks."""
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     import cuvmm
 
     def mark(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        state = (it for own in optimizer.state.values() for it in own.values())
-        left = cold or 0
+        # A step passes over the first moments fewer times than over the second.
+        named = [item for own in optimizer.state.values() for item in own.items()]
+        state = [tensor for _, tensor in sorted(named, key=lambda item: item[0])]
+        left = peak - (limit or 0) if rebalances else 0
         for tensor in (it for it in state if it.is_cuda and it.nbytes >= 4 * MIB):
             if left > 0:
                 cuvmm.set_cold(tensor.untyped_storage().data_ptr())
                 left -= tensor.nbytes
 
     cuvmm.configure(f"limit:{limit or 'none'},overflow:16GiB")
+    began = time.perf_counter()
+    cuvmm.free(cuvmm.allocate(peak))
+    pinning = time.perf_counter() - began
     with register_optimizer_step_post_hook(mark):
-        seconds = list(timed(job) if cold is None else timed(job, cuvmm.rebalance))
+        seconds = list(timed(job, cuvmm.rebalance) if rebalances else timed(job))
     on_host, run = cuvmm.stats()["overflow_bytes.peak"], worker.finish()
-    return Steps(seconds, run.result, run.requested, on_host)
+    return Steps(seconds, run.result, run.requested, on_host, pinning)
 
 
 def spike() -> tuple[list[float], float, list[float]]:
@@ -78,7 +85,7 @@ def spike() -> tuple[list[float], float, list[float]]:
 
     import cuvmm
 
-    peak = on_cuvmm("gpt2_train", None, None).peak
+    peak = on_cuvmm("gpt2_train").peak
     cuvmm.configure(f"limit:{peak * 105 // 100}")
     steps = timed("gpt2_train")
     before = list(itertools.islice(steps, 7))[3:]
@@ -102,7 +109,7 @@ def managed_allocator() -> Any:
 
 
 def on_managed(job: str, limit: int, most_seconds: float) -> Steps:
-    """PyTorch's caching allocator over managed memory. It stops after the step that passes the time."""
+    """PyTorch's caching allocator over managed memory. It stops once the time has passed."""
     import torch
 
     ballast = torch.empty(torch.cuda.mem_get_info()[0] - limit, dtype=torch.uint8, device="cuda")

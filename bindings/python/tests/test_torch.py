@@ -1,6 +1,7 @@
 """Tensors, streams, statistics and snapshots under PyTorch."""
 
 import pickle
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -80,8 +81,8 @@ def test_the_error_names_the_functions_that_have_allocated_the_most():
     with pytest.raises(torch.OutOfMemoryError) as caught:
         empty(1 << 40)
     groups = str(caught.value).split("live blocks are:\n")[1].splitlines()
-    assert "8.00 MiB  2 blocks from 'empty' at " in groups[0] and "pytorch.py:" in groups[0]
-    assert "2.00 MiB  1 block from 'test_the_error_names" in groups[1] and kept
+    assert re.search(r"8.00 MiB  2 blocks from 'empty' at .*pytorch.py:", groups[0])
+    assert f"{kept[2].weight.nbytes / MIB:.2f} MiB  1 block from 'test_the_error_names" in groups[1]
 
 
 @on_any_driver
