@@ -15,8 +15,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Start at [`Allocator`], and at [`StreamAllocator`] for typed buffers that work with cudarc. A
-//! [`Pool`] keeps memory apart, to put it to sleep or share it with other processes. The
+//! Start at [`Allocator`], and at [`StreamAllocator`] for typed buffers that work with cudarc.
+//! A [`Growable`] is one that grows in place. A [`Pool`]
+//! keeps memory apart, to put it to sleep or share it with other processes. The
 //! feature `cublas` adds a wrapper for cudarc's `CudaBlas`, `backtrace` puts backtraces into the
 //! history, and `sim` adds a simulated driver for tests that have no GPU.
 //!
@@ -41,6 +42,7 @@ mod observer;
 mod stats;
 
 mod interval_map;
+mod range_set;
 mod size_index;
 
 mod types;
@@ -74,7 +76,7 @@ pub mod cli;
 pub use adapters::Blas;
 #[doc(hidden)]
 pub use adapters::host;
-pub use adapters::{Buffer, Contents, Graph, StreamAllocator, View, ViewMut, Workspace};
+pub use adapters::{Buffer, Contents, Graph, Growable, StreamAllocator, View, ViewMut, Workspace};
 pub use allocator::{
     Allocator, Builder, Export, Import, Pool, PoolBuilder, Registration, Remedy, Stream,
     StreamSource,

@@ -78,9 +78,19 @@ impl PoolPart {
         [SizeClass::Small, SizeClass::Large].map(|class| self.sized(class))
     }
 
+    /// The pool of the steps of growables. Others take its free chunks, and never its addresses.
+    pub fn fixed(self) -> SizePool {
+        SizePool(8 * self.0 + SizePool::FIXED)
+    }
+
+    pub fn device_pools(self) -> [SizePool; 3] {
+        let [small, large] = self.size_pools();
+        [small, large, self.fixed()]
+    }
+
     /// Those, and their free blocks on the host.
     pub fn all_pools(self) -> impl Iterator<Item = SizePool> {
-        self.size_pools().into_iter().flat_map(|pool| [pool, pool.on_host()])
+        self.device_pools().into_iter().flat_map(|pool| [pool, pool.on_host()])
     }
 }
 
@@ -95,7 +105,18 @@ pub(crate) struct SizePool(u32);
 impl SizePool {
     pub const GENERAL_SMALL: Self = PoolPart::GENERAL.sized(SizeClass::Small);
     pub const GENERAL_LARGE: Self = PoolPart::GENERAL.sized(SizeClass::Large);
+    /// It is odd, and so of the large class.
+    const FIXED: u32 = 3;
     const ON_HOST: u32 = 4;
+
+    /// The pool of the same kind in another part.
+    pub fn within(self, part: PoolPart) -> Self {
+        Self(8 * part.0 + self.0 % 8)
+    }
+
+    pub fn is_fixed(self) -> bool {
+        self.on_device() == self.part().fixed()
+    }
 
     pub fn on_host(self) -> Self {
         Self(self.0 | Self::ON_HOST)
@@ -173,20 +194,36 @@ pub(crate) struct Request {
     pub align: usize,
     pub stream: StreamId,
     pub pool: SizePool,
+    pub fixed: Option<Fixed>,
+}
+
+/// The place of a request that is a step of a growable.
+#[derive(Clone, Copy)]
+pub(crate) struct Fixed {
+    /// Any block of its reservation.
+    pub near: BlockId,
+    pub start: Address,
+    /// What this step and the rest of the growth come to.
+    pub lacking: usize,
 }
 
 impl Request {
     #[inline]
     pub fn new(bytes: usize, align: usize, stream: StreamId) -> Self {
         let pool = SizePool::GENERAL_LARGE;
-        Self { bytes, len: bytes, align, stream, pool }.for_part(PoolPart::GENERAL)
+        Self { bytes, len: bytes, align, stream, pool, fixed: None }.for_part(PoolPart::GENERAL)
     }
 
     /// For the pool of `part` that its size belongs in.
     #[inline]
     pub fn for_part(self, part: PoolPart) -> Self {
         let class = if self.bytes <= SMALL_REQUEST { SizeClass::Small } else { SizeClass::Large };
-        Self { pool: part.sized(class), ..self }
+        Self { pool: if self.fixed.is_some() { part.fixed() } else { part.sized(class) }, ..self }
+    }
+
+    /// What the caller needs in all, which a refusal must speak of.
+    pub fn whole_bytes(self) -> usize {
+        self.fixed.map_or(self.bytes, |it| it.lacking)
     }
 
     /// A free block of this size has room for the request wherever it starts.
@@ -197,7 +234,7 @@ impl Request {
 }
 
 /// A live block.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Allocation {
     pub id: BlockId,
     pub address: Address,

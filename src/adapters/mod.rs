@@ -12,7 +12,7 @@ mod buffers;
 
 mod cublas;
 
-pub use self::buffers::{Buffer, StreamAllocator, View, ViewMut};
+pub use self::buffers::{Buffer, Growable, StreamAllocator, View, ViewMut};
 #[cfg(feature = "cublas")]
 pub use self::cublas::Blas;
 pub use self::cublas::Workspace;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::thread;
 use std::time::Duration;
 
 use super::Allocator;
@@ -16,53 +17,44 @@ impl Allocator {
     #[inline(always)]
     pub(crate) fn end_free(&self, heap: Guard<'_, Heap>) {
         if headroom::is_due(&heap) {
-            drop(heap);
-            self.give_headroom_back();
+            self.give_headroom_back(heap);
         }
     }
 
     /// A free never waits, and may be the program's last call before another library's. So if queued work
-    /// is in the way, a thread tries again until that has run.
+    /// is in the way, a thread tries again until the fences have passed. That thread records no event, which
+    /// could meet the edge of a capture that we don't know of.
     #[cold]
-    fn give_headroom_back(&self) {
+    fn give_headroom_back(&self, mut heap: Guard<'_, Heap>) {
         let is_polling = &self.0.is_polling_for_headroom;
-        if is_polling.load(Ordering::SeqCst) || self.try_giving_headroom_back() {
-            return;
+        if is_polling.load(Ordering::SeqCst) {
+            return headroom::fence_frees(&mut heap);
         }
+        drop(heap);
+        let must_poll =
+            self.heap().try_executor().is_none_or(|mut it| headroom::give_back(&mut it, true));
         // Simulated work runs only when its test says so.
         #[cfg(feature = "sim")]
-        if self.simulator().is_some() {
-            return;
-        }
-        if !is_polling.swap(true, Ordering::SeqCst) {
+        let must_poll = must_poll && self.simulator().is_none();
+        if must_poll && !is_polling.swap(true, Ordering::SeqCst) {
             let shared = Arc::downgrade(&self.0);
-            let poll = move || loop {
-                std::thread::sleep(POLLING_PERIOD);
-                if shared.upgrade().map(Self).is_none_or(|it| it.poll_for_headroom()) {
-                    break;
+            let poll = move || {
+                while shared.upgrade().map(Self).is_some_and(|it| it.poll_for_headroom()) {
+                    thread::sleep(POLLING_PERIOD);
                 }
             };
-            if std::thread::Builder::new().name("cuvmm-headroom".into()).spawn(poll).is_err() {
+            if thread::Builder::new().name("cuvmm-headroom".into()).spawn(poll).is_err() {
                 is_polling.store(false, Ordering::SeqCst);
             }
         }
     }
 
-    /// Says whether the polling has ended. It ends under the heap's lock, so that no free counts on it in vain.
+    /// Says whether to go on. The polling ends under the heap's lock, so that no free counts on it in vain.
     fn poll_for_headroom(&self) -> bool {
-        self.try_giving_headroom_back();
-        let heap = self.lock();
-        self.0.is_polling_for_headroom.store(headroom::is_due(&heap), Ordering::SeqCst);
-        !headroom::is_due(&heap)
-    }
-
-    /// Says whether nothing more is due.
-    fn try_giving_headroom_back(&self) -> bool {
-        self.heap().try_executor().is_some_and(|mut executor| {
-            if headroom::is_due(&executor) {
-                headroom::give_back(&mut executor);
-            }
-            !headroom::is_due(&executor)
+        self.heap().try_executor().is_none_or(|mut executor| {
+            let goes_on = headroom::is_due(&executor) && headroom::give_back(&mut executor, false);
+            self.0.is_polling_for_headroom.store(goes_on, Ordering::SeqCst);
+            goes_on
         })
     }
 }

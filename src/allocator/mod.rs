@@ -2,6 +2,7 @@
 
 mod builder;
 mod configure;
+mod growable;
 mod headroom;
 mod inspect;
 mod nccl;
@@ -17,6 +18,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 pub use self::builder::Builder;
+pub(crate) use self::growable::GrowableBytes;
 pub use self::inspect::Registration;
 pub use self::out_of_memory::Remedy;
 use self::out_of_memory::{Callback, Namer, Reclaim};
@@ -284,6 +286,7 @@ impl Allocator {
         bytes: usize,
         align: usize,
         stream: &Stream,
+        pool: PoolId,
     ) -> Result<Option<Request>> {
         let stream = stream.id_here(self)?;
         let total = self.0.device.total_bytes;
@@ -291,8 +294,8 @@ impl Allocator {
             && bytes > MAX_BYTES.min(total + self.lock().settings().overflow.unwrap_or(0))
         {
             // It can never fit, but is counted and reported like any other that doesn't.
-            let refuse =
-                |it: &mut Executor<'_>| Err(it.out_of_memory(bytes, Some(stream), PoolId::GENERAL));
+            let request = Request::new(bytes, align, stream).for_part(pool.ordinary());
+            let refuse = |it: &mut Executor<'_>| Err(it.out_of_memory(request));
             return self.retry_with_callback(|_| Ok(None), refuse);
         }
         Ok((bytes > 0).then(|| Request::new(bytes, align, stream)))
@@ -312,7 +315,7 @@ impl Allocator {
         stream: &Stream,
         pool: PoolId,
     ) -> Result<Block> {
-        let Some(request) = self.request(bytes, align, stream)? else {
+        let Some(request) = self.request(bytes, align, stream, pool)? else {
             return Ok(self.block(Allocation { id: IntervalId(0), address: Address(0) }, 0));
         };
         let purpose = if self.0.device.is_capturing(stream.key.raw)? {

@@ -30,6 +30,12 @@ pub(super) enum Command {
     #[command(after_help = "Exit status: the program's own, or 2 for a flag that can't be used, \
                             126 if the program can't be run, 127 if it is not found.")]
     Run(RunArguments),
+    /// Builds a stand-in for the driver, on which cudarc and typed buffers run with no GPU
+    #[cfg(target_os = "linux")]
+    StandIn {
+        /// Where libcuda.so goes. It is made if need be
+        folder: PathBuf,
+    },
 }
 
 #[cfg(unix)]

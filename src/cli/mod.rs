@@ -14,6 +14,8 @@ mod replay;
 mod report;
 #[cfg(unix)]
 mod run;
+#[cfg(target_os = "linux")]
+mod stand_in;
 mod target;
 
 use std::io::{self, Write};
@@ -61,6 +63,8 @@ pub fn main() -> ExitCode {
         Command::Info(arguments) => info::describe(&arguments),
         #[cfg(unix)]
         Command::Run(arguments) => run::run(&arguments),
+        #[cfg(target_os = "linux")]
+        Command::StandIn { folder } => stand_in::build(&folder),
     };
     match text.and_then(|text| print(&text)) {
         Ok(()) => ExitCode::SUCCESS,

@@ -129,6 +129,20 @@ pub enum Error {
     /// The allocator can't do that with the block. The text says why.
     #[error("the block can't be used: {0}")]
     InvalidBlock(&'static str),
+    /// A length or a range is past a [`Growable`](crate::Growable)'s maximum, or the range is backwards.
+    #[error("the range {start}..{end} is not within the growable's maximum length of {max_len}")]
+    #[non_exhaustive]
+    PastMaximum {
+        /// The first element that was asked for.
+        start: usize,
+        /// The one after the last.
+        end: usize,
+        /// The maximum.
+        max_len: usize,
+    },
+    /// A [`Growable`](crate::Growable)'s state stands in the way. The text says how.
+    #[error("the growable can't do that: {0}")]
+    Growable(&'static str),
     /// The driver has failed halfway through a [rebalance](crate::Allocator::rebalance), and again when
     /// it was to mend that. No contents are lost, but the rebalance must be repeated.
     #[error("some live blocks have no memory until a later rebalance succeeds, because {0}")]

@@ -230,6 +230,7 @@ fn audit_deferred(Heap { memory, streams, holds, captures, .. }: &Heap) -> Findi
         let (held, state) = (counts.get(&id).copied().unwrap_or(0), memory.blocks.state(id));
         let is_right = match state {
             State::LiveWithHolds(_) => held > 0 || used.contains(&id),
+            State::Anchor { is_open } => is_open || held > 0 && !used.contains(&id),
             State::Pending => held > 0 && !used.contains(&id),
             _ => held == 0 && !holds.contains(id),
         };

@@ -62,11 +62,16 @@ pub(super) fn mark_held(memory: &mut Memory, id: BlockId) {
 
 pub(super) fn release_hold(Heap { memory, holds, .. }: &mut Heap, id: BlockId) {
     let Some(handle) = holds.release(id) else { return };
-    if let Some(owner) = memory.blocks.state(id).owner() {
-        memory.blocks.set_state(id, State::Live(owner));
-    } else {
-        count_pending(memory, id, -1);
-        complete_free(memory, id, handle, State::Idle);
+    match memory.blocks.state(id) {
+        State::Live(owner) | State::LiveWithHolds(owner) => {
+            _ = memory.blocks.set_state(id, State::Live(owner))
+        }
+        State::Anchor { is_open: true } => {}
+        State::Anchor { is_open: false } => memory.end_growable(id),
+        _ => {
+            count_pending(memory, id, -1);
+            complete_free(memory, id, handle, State::Idle);
+        }
     }
 }
 

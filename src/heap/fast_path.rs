@@ -1,7 +1,7 @@
 //! Allocating from free blocks, and freeing. Nearly every call ends here.
 
 use super::state::Heap;
-use super::{aliases, captured, fences, free, stream_life};
+use super::{aliases, captured, fences, free, growable, stream_life};
 use crate::driver::CaptureId;
 use crate::error::{Error, Result};
 use crate::placement::{self, AliasFit, SearchMode, Target};
@@ -43,7 +43,7 @@ pub(crate) fn allocate_any_free(
     purpose: Purpose,
 ) -> Result<Option<Allocation>> {
     allocate_with(heap, request, purpose, |heap, request| {
-        let request = Request { len: heap.memory.policy.rounded(request.bytes), ..request };
+        let request = placement::sized(heap.memory.view(), request);
         allocate_mapped(heap, request, SearchMode::Usual)
     })
 }
@@ -116,11 +116,22 @@ pub(crate) fn free(heap: &mut Heap, id: BlockId) {
 /// The free that may need fences. `foreign` are behind uses on streams that we don't know.
 #[cold]
 pub(crate) fn free_after(heap: &mut Heap, id: BlockId, foreign: Vec<Fence>) {
+    if heap.blocks().state(id) == (State::Anchor { is_open: true }) {
+        let steps = growable::steps(heap, id);
+        steps.into_iter().for_each(|step| free_step(heap, id, step, foreign.clone()));
+        return growable::close(heap, id);
+    }
     let Some(owner) = heap.blocks().state(id).owner() else {
         return debug_assert!(false, "a block can be freed only once");
     };
     free::free_block(heap, id, owner, foreign);
     stream_life::leave(heap, owner);
+}
+
+/// Frees one step of a growable, after all that uses the whole.
+pub(crate) fn free_step(heap: &mut Heap, anchor: BlockId, step: BlockId, foreign: Vec<Fence>) {
+    growable::inherit_holds(heap, anchor, step);
+    free_after(heap, step, foreign);
 }
 
 /// Gives a request the pool that its purpose calls for.

@@ -1,5 +1,7 @@
 //! The heap's side of a plan that maps chunks: before the driver's calls, and after them.
 
+use std::collections::BTreeMap;
+
 use smallvec::SmallVec;
 
 use super::memory::Memory;
@@ -143,12 +145,14 @@ fn fill_steps(memory: &Memory, plan: &FillPlan, flags: ChunkFlags) -> Vec<MapSte
     steps.collect()
 }
 
-/// `steps` has those of the fill, which come from its lowest address up.
+/// `steps` has those of the fill.
 fn add_alias_steps(memory: &Memory, plan: &AliasPlan, steps: &mut Vec<MapStep>) {
-    let (reservation, filled) = (memory.blocks.tag(plan.place.near).reservation, steps.len());
+    let reservation = memory.blocks.tag(plan.place.near).reservation;
+    let filled =
+        BTreeMap::from_iter(steps.iter().enumerate().map(|(index, it)| (it.mapping.span, index)));
     for (span, home) in plan.slots() {
-        let source = match steps[..filled].iter().position(|it| it.mapping.span == home) {
-            Some(index) => Source::Step(index),
+        let source = match filled.get(&home) {
+            Some(&index) => Source::Step(index),
             None => existing(memory, chunk_at(memory, home)),
         };
         steps.push(MapStep { mapping: memory.mapping_at(reservation, span), source });

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use crate::backing::{Mapping, Release};
 use crate::placement::{FreeChunk, Policy, Usage, View};
 use crate::snapshot::Action;
+use crate::stats::SizeClass;
 use crate::tables::{
     AliasTable, BlockInfo, BlockMap, BlockTag, Chunk, ChunkTable, Edit, Physical, PoolBytes,
     PoolTable, Recorder, State,
@@ -190,7 +191,14 @@ impl Memory {
         if from.id() != to.id() {
             self.recorder.count_in_pool(to.id(), |stats| stats.reserved_bytes.change(bytes.held));
         }
-        self.blocks.transfer(reservation, to.sized(from.class()));
+        self.blocks.transfer(reservation, from.within(to));
+    }
+
+    /// A growable has been freed, and its last hold has gone. Any large block may now have its addresses.
+    pub fn end_growable(&mut self, anchor: BlockId) {
+        let BlockTag { reservation, pool, .. } = self.blocks.tag(anchor);
+        self.blocks.set_state(anchor, State::Hole);
+        self.blocks.transfer(reservation, pool.part().sized(SizeClass::Large));
     }
 
     pub fn add_chunk(

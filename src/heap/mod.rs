@@ -19,6 +19,7 @@ pub(crate) mod captured;
 
 pub(crate) mod free;
 
+pub(crate) mod growable;
 pub(crate) mod stream_life;
 
 pub(crate) mod fast_path;

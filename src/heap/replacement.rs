@@ -54,7 +54,7 @@ impl Replacement {
     /// `None` if other threads have since freed the whole chunk, taken more of it, or exported it.
     pub fn claim(
         heap: &mut Heap,
-        &UsedChunk { id, span, pool, ref parts }: &UsedChunk,
+        &UsedChunk { id, span, pool, ref parts, .. }: &UsedChunk,
     ) -> Option<Self> {
         if heap.memory.chunks.within(span).next() != Some(id) || exported(heap).contains(&id) {
             return None;

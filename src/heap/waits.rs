@@ -41,6 +41,11 @@ pub(super) fn has_only_own_cache(heap: &Heap, own: StreamId) -> bool {
     !others.any(|it| fences::has_unfinished(heap, it)) && !has_fenced_holds(heap)
 }
 
+pub(super) fn has_fences(Heap { streams, .. }: &Heap) -> bool {
+    let mut queues = streams.table.watched().into_iter().map(|it| streams.queue(it));
+    queues.any(|it| !it.is_empty() && it.is_fenced()) || streams.foreign_fences().len() > 0
+}
+
 /// Whether a fence keeps a freed block or a dropped graph.
 pub(super) fn has_fenced_holds(Heap { streams, .. }: &Heap) -> bool {
     let mut items = streams.table.watched().into_iter().flat_map(|it| streams.queue(it).items());

@@ -131,6 +131,7 @@ impl Model {
             align: UNIT,
             stream: OWN,
             pool: self.pool,
+            fixed: None,
         }
     }
 }

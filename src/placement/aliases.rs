@@ -24,7 +24,9 @@ const MOST_UNUSED: usize = 1024;
 /// Whether the pool's free chunks are gathered by aliases. If not, they move.
 pub(super) fn has_aliases(View { pools, policy, .. }: View<'_>, pool: SizePool) -> bool {
     let can_map = policy.granule().is_some() && policy.may_move();
-    can_map && pool.class() == SizeClass::Large && !pools.is_kept(pool.part())
+    can_map
+        && pool.on_device() == pool.part().sized(SizeClass::Large)
+        && !pools.is_kept(pool.part())
 }
 
 /// An alias that has room for the request, in bytes that its stream may use. It is the oldest, so that

@@ -71,7 +71,7 @@ impl<F: FnOnce() -> Vec<(FreeChunk, ChunkTraits)>> Filler<F> {
                 Some(on_device) => on_device,
                 None => {
                     let len = self.next_on_host(wanted)?;
-                    self.plan.on_host.push(at(filled, len));
+                    self.plan.on_host.insert(at(filled, len));
                     (len, None)
                 }
             };
@@ -245,7 +245,7 @@ mod tests {
         let on_host = |host_room| {
             plan(PlanLimits { host_room, ..limits }, span(0, 16), span(0, 100), &[IDLE])
         };
-        assert_eq!(on_host(6).unwrap().on_host, [span(10, 6)]);
+        assert_eq!(on_host(6).unwrap().on_host, [span(10, 6)].into());
         assert!(on_host(5).is_none());
     }
 

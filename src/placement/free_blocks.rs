@@ -11,7 +11,9 @@ use crate::units::BLOCK_ALIGN;
 /// Gives a request its rounded size.
 #[inline(always)]
 pub(crate) fn sized(view: View<'_>, request: Request) -> Request {
-    Request { len: view.policy.rounded(request.bytes), ..request }
+    let len =
+        if request.fixed.is_some() { request.bytes } else { view.policy.rounded(request.bytes) };
+    Request { len, ..request }
 }
 
 /// Whether the request simply takes the start of its best fit.
@@ -27,6 +29,9 @@ pub(crate) fn in_pool(
     request: Request,
     mode: SearchMode,
 ) -> Option<Target> {
+    if request.fixed.is_some() {
+        return None;
+    }
     let (free, Request { stream, len, align, .. }) = (view.blocks.free(), request);
     let best = match mode {
         SearchMode::CacheFirst => free.best_cached_fit(pool, stream, len),

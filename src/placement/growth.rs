@@ -3,20 +3,26 @@
 use super::aliases::{Gathered, has_aliases};
 use super::fill::{Filler, PlanLimits};
 use super::limits::limits;
-use super::plan::{AliasPlan, Conditions, FillPlan, MapPlan, Plan, Target};
+use super::plan::{AliasPlan, Conditions, FillPlan, MapPlan, Plan, SearchMode, Target};
 use super::view::View;
 use super::{movable, segments, target};
 use crate::types::Request;
 use crate::units::Span;
 
 /// Whether the request fits under the limits beside what is live.
-pub(crate) fn can_ever_fit(view: View<'_>, Request { pool, len, .. }: Request) -> bool {
+pub(crate) fn can_ever_fit(view: View<'_>, request: Request) -> bool {
+    let (pool, len) = (request.pool, request.len.max(request.whole_bytes()));
     let named = view.pools.get(pool.id());
     let overflow = if view.pools.is_isolated(pool.id()) { 0 } else { view.policy.overflow() };
     // The live bytes may be on the host, whatever the cap is now.
     let live = view.usage.live().saturating_sub(view.chunks.host_bytes());
     live + len <= view.policy.capacity() + overflow
         && named.is_none_or(|it| it.options.limit.is_none_or(|limit| it.live + len <= limit))
+}
+
+/// Whether a step's addresses have nothing that keeps it out.
+pub(crate) fn is_clear(view: View<'_>, request: Request) -> bool {
+    target::find(view.blocks, request, SearchMode::Usual).is_some()
 }
 
 /// `None` if there is not enough memory.
@@ -38,6 +44,10 @@ fn with_chunks(
     granule: usize,
 ) -> Option<Plan> {
     let target = find_target(view, request, conditions, granule);
+    // No reservation is made for what only the host could hold.
+    if request.len > view.policy.capacity() {
+        return None;
+    }
     let limits = limits(view, request, conditions, granule);
     let missing = target.map_or(request.len, |it| it.missing).next_multiple_of(granule);
     let is_affordable = conditions.held + missing <= limits.budget && missing <= limits.allowance;
@@ -163,7 +173,11 @@ fn fill(
         2 * (target.missing + if limits.may_overshoot { limits.chunk_len } else { limits.granule });
     let find_chunks =
         || movable::find(view, request, Some(target.span), target.missing, conditions, enough);
-    let holes = target::holes(view.blocks, target.near, target.span);
+    let mut holes = target::holes(view.blocks, target.near, target.span);
+    if request.fixed.is_some() {
+        // No chunk may stick out of a step.
+        holes = holes.into_iter().filter_map(|hole| hole.overlap(target.span)).collect();
+    }
     Filler::new(target, limits, conditions.held, find_chunks).fill(&holes)
 }
 

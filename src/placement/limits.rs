@@ -22,6 +22,7 @@ pub(super) fn limits(
     let usual = usual.min(view.usage.tight_chunk_len().unwrap_or(usize::MAX));
     let named = view.pools.get(pool.id());
     let chunk_len = named.map_or(usual, |it| policy::named_chunk_len(usual, len, &it.options));
+    let chunk_len = if pool.is_fixed() { len } else { chunk_len };
     let budget = match mode {
         SearchMode::LastResort | SearchMode::Overflow => ceiling,
         // Slack spares a job calls that repeat. Each new graph would need them all the same.
@@ -42,6 +43,7 @@ pub(super) fn limits(
         // A chunk that was enlarged for the sake of exports would stick out too far.
         may_overshoot: policy.settings().chunk_size.is_some()
             && matches!(mode, SearchMode::Usual | SearchMode::CacheFirst)
-            && chunk_len <= usual,
+            && chunk_len <= usual
+            && !pool.is_fixed(),
     }
 }

@@ -33,7 +33,7 @@ mod overflow;
 
 pub(crate) use self::aliases::{in_alias, spare_aliases};
 pub(crate) use self::free_blocks::{in_free_blocks, in_pool, is_plain, sized};
-pub(crate) use self::growth::{can_ever_fit, plan_growth};
+pub(crate) use self::growth::{can_ever_fit, is_clear, plan_growth};
 pub(crate) use self::overflow::{can_use_whole_cache, may_overflow, plan_overflow};
 pub(crate) use self::plan::{
     AliasFit, AliasPlan, Conditions, FillPlan, FreeChunk, MapPlan, Plan, SearchMode, Target,
@@ -46,8 +46,8 @@ pub(crate) use self::stream_budget::{
 };
 pub(crate) use self::tight_room::{oversize_chunks, splits_oversize_chunk, tight_chunk_len};
 pub(crate) use self::trim::{
-    has_cached_chunks, in_unused_chunks, kept_pool_with, plan_trim, pools_with_garbage,
-    split_by_use,
+    has_cached_chunks, idle_on_host_at, in_unused_chunks, kept_pool_with, plan_trim,
+    pools_with_garbage, split_by_use,
 };
 pub(crate) use self::usage::Usage;
 pub(crate) use self::view::View;

@@ -88,7 +88,7 @@ fn sources(
 ) -> Vec<SizePool> {
     let most = MOST_POOLS + missing / policy.granule().unwrap_or(usize::MAX);
     let mut sources = Vec::from_iter(pools.releasable().take(most));
-    for own in request.pool.part().size_pools() {
+    for own in request.pool.part().device_pools() {
         if pools.can_release(own.part()) && !sources.contains(&own) {
             sources.push(own);
         }

@@ -1,5 +1,7 @@
 //! What placement is told, and what it answers.
 
+use std::collections::BTreeSet;
+
 use crate::driver::ChunkFlags;
 use crate::types::{AliasId, BlockId, ChunkId};
 use crate::units::Span;
@@ -64,7 +66,7 @@ pub(crate) struct FillPlan {
     /// Where each chunk goes, and which one moves there. With `None`, one is created.
     pub maps: Vec<(Span, Option<FreeChunk>)>,
     /// Those of the new chunks that are on the host.
-    pub on_host: Vec<Span>,
+    pub on_host: BTreeSet<Span>,
     /// Whether queued work on the request's stream may still use the chunks that move.
     pub moves_busy_chunks: bool,
     /// What the chunks add beyond the target.

@@ -67,6 +67,11 @@ impl Policy {
         HEADROOM.min(self.device_bytes / HEADROOMS_IN_DEVICE)
     }
 
+    /// What the driver may refuse of the memory that it calls free.
+    pub fn left_to_driver(&self) -> usize {
+        self.headroom().min(16 * MIB)
+    }
+
     /// The most that may be held on the host.
     pub fn overflow(&self) -> usize {
         self.settings.overflow.unwrap_or(0)

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::view::View;
+use crate::driver::ChunkFlags;
 use crate::types::{BlockId, ChunkId, PoolPart, ReservationId, SizePool};
 use crate::units::Span;
 
@@ -18,6 +19,8 @@ pub(crate) struct UsedChunk {
     pub id: ChunkId,
     pub span: Span,
     pub pool: SizePool,
+    /// Those that it has on the device.
+    pub flags: Option<ChunkFlags>,
     /// Lowest first. There is at least one.
     pub parts: Vec<UsedPart>,
 }
@@ -79,6 +82,7 @@ pub(crate) fn used_chunks(
                     id,
                     span: chunks[id].span,
                     pool,
+                    flags: chunks[id].flags_on_device(),
                     parts: Vec::from_iter(inside),
                 }),
             }

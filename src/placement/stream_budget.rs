@@ -9,6 +9,7 @@ use super::movable::MOST_POOLS;
 use super::usage::{Peaks, StreamUsage};
 use super::view::View;
 use crate::size_index::Entry;
+use crate::stats::SizeClass;
 use crate::types::{BlockId, Request, SizePool, StreamId};
 use crate::units::Span;
 
@@ -55,7 +56,10 @@ pub(crate) fn is_wasting(view: View<'_>) -> bool {
 /// Whether the stream has cached chunks that it can have for this request only once they are idle.
 pub(crate) fn has_unmovable_cache(View { blocks, pools, .. }: View<'_>, request: Request) -> bool {
     pools.releasable().take(MOST_POOLS).any(|pool| {
-        !pools.can_exchange_chunks(pool.id(), request.pool.id())
+        // A step takes no chunk that is larger than itself.
+        let may_be_too_large =
+            request.fixed.is_some() && pool == pool.part().sized(SizeClass::Large);
+        (may_be_too_large || !pools.can_exchange_chunks(pool.id(), request.pool.id()))
             && !blocks.free().cached(pool, request.stream).is_empty()
     })
 }

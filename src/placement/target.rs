@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::plan::{SearchMode, Target};
 use crate::tables::{BlockMap, BlockTag, State};
-use crate::types::{BlockId, Request, SizePool};
+use crate::types::{BlockId, Fixed, Request, SizePool};
 use crate::units::{Address, Span};
 
 /// Targets are sought around this many of the largest free blocks of each kind. A target that saves
@@ -14,6 +14,16 @@ const ANCHORS: usize = 16;
 /// The best target around a few anchors in the request's pool or, as a last resort, around any free
 /// block of either size.
 pub(super) fn find(blocks: &BlockMap, request: Request, mode: SearchMode) -> Option<Target> {
+    if let Some(Fixed { near, start, .. }) = request.fixed {
+        let (span, stream) = (Span::at(start, request.len), Some(request.stream));
+        let is_usable = |it: BlockTag| {
+            it.state == State::Hole || it.state.is_free_for(stream) && !it.pool.is_on_host()
+        };
+        return blocks
+            .covering(near, span)
+            .all(|id| is_usable(blocks.tag(id)))
+            .then(|| at(blocks, near, span));
+    }
     if mode != SearchMode::LastResort {
         return find_in(blocks, request, request.pool, mode);
     }

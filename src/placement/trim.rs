@@ -1,8 +1,9 @@
 //! Choosing the chunks to give back, for a trim, a sleep or a shortage.
 
+use super::free_runs::is_idle;
 use super::plan::FreeChunk;
 use super::view::View;
-use crate::types::{BlockId, PoolId, Request, ReservationId, SizePool, StreamId};
+use crate::types::{BlockId, Fixed, PoolId, Request, ReservationId, SizePool, StreamId};
 use crate::units::Span;
 
 /// Idle chunks of `pools` that come to `excess` bytes, or all of them.
@@ -98,7 +99,16 @@ pub(crate) fn kept_pool_with(view: View<'_>, bytes: usize) -> Option<PoolId> {
     let mut kept =
         pools.filter(|&it| view.pools.is_kept(it.ordinary()) && !view.pools.is_asleep(it));
     kept.find(|pool| {
-        let idle = plan_trim(view, &pool.ordinary().size_pools(), bytes);
+        let idle = plan_trim(view, &pool.ordinary().device_pools(), bytes);
         idle.iter().map(|chunk| chunk.span.len()).sum::<usize>() >= bytes
     })
+}
+
+/// The idle chunks of the host at a step's addresses.
+pub(crate) fn idle_on_host_at(view: View<'_>, request: Request) -> Vec<FreeChunk> {
+    let Some(Fixed { near, start, .. }) = request.fixed else { return Vec::new() };
+    let on_host =
+        view.chunks.within(Span::at(start, request.len)).filter(|&id| view.chunks[id].is_on_host());
+    let chunks = on_host.map(|id| FreeChunk { id, span: view.chunks[id].span, near });
+    chunks.filter(|&chunk| is_idle(view, chunk)).collect()
 }

@@ -173,17 +173,17 @@ impl fmt::Display for Settings {
         let items = [
             ("backend", or(self.backend, "auto")),
             ("limit", or(self.limit.map(values::exact_size), "none")),
-            ("overflow", or(self.overflow.map(values::exact_size), "none")),
             ("slack", or(slack, "unlimited")),
             ("chunk_size", or(self.chunk_size.map(values::exact_size), "auto")),
             ("history", self.history.to_string()),
             ("backtraces", self.backtraces.to_string()),
-            ("snapshot_on_oom", or(self.snapshot_on_oom.as_ref(), "none")),
             ("exportable", self.is_exportable.to_string()),
             ("roundup_power2_divisions", self.divisions.to_string()),
             ("per_process_memory_fraction", or(self.memory_fraction, "1")),
             ("garbage_collection_threshold", or(self.collection_threshold, "none")),
             ("max_split_size_mb", or(self.max_split_mib, "none")),
+            ("overflow", or(self.overflow.map(values::exact_size), "none")),
+            ("snapshot_on_oom", or(self.snapshot_on_oom.as_ref(), "none")),
         ];
         f.write_str(&items.map(|(key, value)| format!("{key}:{value}")).join(","))
     }

@@ -185,6 +185,11 @@ impl<T> StreamFences<T> {
         &self.waiting[id.0 as usize].queue
     }
 
+    /// What waits for any known stream.
+    pub fn items_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.waiting.iter_mut().flat_map(|it| it.queue.items_mut())
+    }
+
     #[cfg(feature = "sim")]
     pub fn foreign_items(&self) -> impl Iterator<Item = &T> {
         self.foreign.iter().map(|(_, item)| item)

@@ -54,6 +54,10 @@ impl<T> Queue<T> {
         Ok(self.0.drain(..count).map(|(_, item)| item))
     }
 
+    pub(super) fn items_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.0.iter_mut().map(|(_, item)| item)
+    }
+
     pub fn items(&self) -> impl Iterator<Item = &T> {
         self.0.iter().map(|(_, item)| item)
     }

@@ -143,6 +143,14 @@ impl BlockMap {
         id
     }
 
+    /// `span` is part of a hole.
+    pub fn add_anchor(&mut self, near: BlockId, span: Span) -> BlockId {
+        let claim = self.claim(near, span);
+        let id = self.commit(claim, State::Anchor { is_open: true });
+        self.set_requested(id, 0);
+        id
+    }
+
     /// Makes a live block of `span`, which is inside an alias that has none. `alias` stays with the
     /// lowest part.
     pub fn allocate_in_alias(&mut self, alias: BlockId, span: Span, request: Request) -> BlockId {

@@ -146,6 +146,13 @@ impl CaptureTable {
         self.graphs.values()
     }
 
+    pub fn graphs_with(&self, block: BlockId) -> impl Iterator<Item = GraphId> {
+        self.graphs
+            .iter()
+            .filter(move |(_, it)| it.blocks.contains(&block))
+            .map(|(&graph, _)| graph)
+    }
+
     fn open_mut(&mut self, graph: GraphId) -> Option<&mut Capture> {
         self.open.iter_mut().find(|it| it.graph == graph)
     }

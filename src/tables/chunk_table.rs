@@ -42,6 +42,13 @@ impl Chunk {
         matches!(self.physical, Physical::Chunk(_, own) if own == flags)
     }
 
+    pub fn flags_on_device(&self) -> Option<ChunkFlags> {
+        match self.physical {
+            Physical::Chunk(_, flags) if !flags.on_host => Some(flags),
+            _ => None,
+        }
+    }
+
     pub fn is_on_host(&self) -> bool {
         self.has_flags(ChunkFlags::HOST)
     }

@@ -43,6 +43,10 @@ impl Holds {
         }
     }
 
+    pub fn users(&self, block: BlockId) -> SmallVec<[StreamId; 2]> {
+        self.blocks.get(&block).map(|entry| entry.users.clone()).unwrap_or_default()
+    }
+
     pub fn is_user(&self, stream: StreamId) -> bool {
         self.uses.get(stream.0 as usize).is_some_and(|&count| count > 0)
     }

@@ -28,6 +28,8 @@ pub(crate) enum State {
     Lent,
     /// The addresses of an alias, but for those of its block.
     Aliased,
+    /// Addresses with no memory, which stand for a whole growable. It is open until that is freed.
+    Anchor { is_open: bool },
     /// Part of a claim.
     Claimed { has_memory: bool },
 }
@@ -52,7 +54,11 @@ impl State {
     pub fn has_memory(self) -> bool {
         !matches!(
             self,
-            Self::Hole | Self::Stale | Self::Aliased | Self::Claimed { has_memory: false }
+            Self::Hole
+                | Self::Stale
+                | Self::Aliased
+                | Self::Anchor { .. }
+                | Self::Claimed { has_memory: false }
         )
     }
 

@@ -242,7 +242,7 @@ impl PoolTable {
     /// The pools whose frees are cached on streams.
     pub fn stream_ordered(&self) -> impl Iterator<Item = SizePool> {
         let ids = [PoolId::GENERAL].into_iter().chain(self.used.iter().copied());
-        ids.flat_map(|id| id.ordinary().size_pools())
+        ids.flat_map(|id| id.ordinary().device_pools())
     }
 
     /// Whether any request may take its free chunks, and a trim release them.
@@ -253,7 +253,7 @@ impl PoolTable {
     /// The general pools, and the others of that kind that have a free chunk.
     pub fn releasable(&self) -> impl Iterator<Item = SizePool> {
         let ids = [PoolId::GENERAL].into_iter().chain(self.with_free_chunks.iter().copied());
-        ids.flat_map(|id| id.ordinary().size_pools())
+        ids.flat_map(|id| id.ordinary().device_pools())
     }
 
     fn list(&mut self, id: PoolId) {

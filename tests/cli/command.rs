@@ -69,3 +69,22 @@ pub fn driver_milliseconds(report: &Value) -> u64 {
 pub fn has_settled(report: &Value) -> bool {
     report["chunks_in_last_pass"].as_object().unwrap().values().all(|count| count == 0)
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_stand_in_is_built_over_nothing_but_itself_and_passes_for_a_driver() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (folder, library) =
+        (scratch.path().join("my driver"), scratch.path().join("my driver/libcuda.so"));
+    let cuvmm = || std::process::Command::new(env!("CARGO_BIN_EXE_cuvmm"));
+    let build = || cuvmm().arg("stand-in").arg(&folder).output().unwrap().status.code();
+    assert_eq!([build(), build()], [Some(0); 2]);
+    let info = cuvmm()
+        .args(["info", "--driver", "cuda"])
+        .env("LD_LIBRARY_PATH", &folder)
+        .output()
+        .unwrap();
+    assert!(String::from_utf8_lossy(&info.stdout).contains("a stand-in device"), "{info:?}");
+    std::fs::write(&library, "another").unwrap();
+    assert_eq!((build(), std::fs::read(library).unwrap()), (Some(2), b"another".into()));
+}

@@ -19,6 +19,7 @@ fn a_history_that_starts_mid_run_is_completed_from_the_final_state() {
             "peak_requested_bytes": 280 * MIB,
             "peak_allocated_bytes": 280 * MIB,
             "peak_physical_bytes": 280 * MIB,
+            "peak_overflow_bytes": 0,
             "recorded_peak_reserved_bytes": 384 * MIB,
             "chunks": { "created": 35, "mapped": 35, "moved": 0, "unmapped": 0, "released": 0 },
             "chunks_in_last_pass": report["chunks"],

@@ -25,6 +25,7 @@ mod card;
 #[cfg(feature = "cublas")]
 mod cublas;
 mod graphs;
+mod growables;
 mod inspection;
 mod memory;
 mod overflow;

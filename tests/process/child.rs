@@ -50,7 +50,7 @@ fn folder_of(driver: Driver) -> Option<&'static PathBuf> {
         fs::create_dir_all(&folder).unwrap();
         let mut compiler = Command::new("c++");
         compiler.args(["-std=c++17", "-shared", "-fPIC", &format!("-D{name}")]);
-        compiler.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/process/stand_in.cpp"));
+        compiler.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/src/cli/stand_in/driver.cpp"));
         let status = compiler.arg("-o").arg(folder.join("libcuda.so")).status();
         assert!(status.expect("the stand-in driver needs c++").success());
         folder

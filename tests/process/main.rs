@@ -6,6 +6,7 @@
 
 mod child;
 mod drivers;
+mod growables;
 mod growth;
 mod life;
 mod ordering;

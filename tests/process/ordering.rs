@@ -15,10 +15,10 @@ use cuvmm::{Allocator, Buffer, StreamAllocator};
 use crate::child::*;
 
 /// Stands for a kernel that runs until it is told to end.
-struct Gate(&'static AtomicU32);
+pub struct Gate(&'static AtomicU32);
 
 impl Gate {
-    fn on(stream: &CudaStream) -> Self {
+    pub fn on(stream: &CudaStream) -> Self {
         type Wait = unsafe extern "system" fn(sys::CUstream, *mut u32, u32, u32) -> u32;
         let flag = &*Box::leak(Box::new(AtomicU32::new(0)));
         stream.context().bind_to_thread().unwrap();
@@ -31,7 +31,7 @@ impl Gate {
         Self(flag)
     }
 
-    fn open(&self) {
+    pub fn open(&self) {
         self.0.store(1, Ordering::SeqCst);
     }
 

@@ -53,3 +53,12 @@ fn a_request_that_fails_gives_back_what_is_idle() {
         assert_eq!(rig.held(), GIB);
     }
 }
+
+#[test]
+fn on_the_fallback_a_free_still_makes_no_call() {
+    let settings = Allocator::builder().backend(cuvmm::Backend::Fallback);
+    let rig = Rig::new(SimConfig::default().device_bytes(DEVICE), settings);
+    let stream = rig.default_stream();
+    let block = rig.allocate(DEVICE, &stream).unwrap();
+    rig.without_driver_calls(|| rig.free(block)).unwrap();
+}

@@ -5,6 +5,7 @@ mod blocks;
 mod exports;
 mod faults;
 mod graphs;
+mod growables;
 mod headroom;
 mod hosted;
 mod model;

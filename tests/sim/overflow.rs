@@ -1,6 +1,6 @@
 //! Host memory behind what the device can't hold.
 
-use cuvmm::sim::{SimConfig, SimDriver};
+use cuvmm::sim::{Calls, Fault, SimConfig, SimDriver};
 use cuvmm::{Allocator, Backend, Block, Contents, Error, Rdma};
 
 use crate::rig::*;
@@ -152,4 +152,23 @@ fn the_setting_is_refused_where_it_cannot_work() {
             assert!(text.contains("`overflow` can't be used") && text.contains(cause), "{text}");
         }
     }
+}
+
+#[test]
+fn a_driver_that_refuses_its_last_bytes_still_gives_the_rest() {
+    let rig =
+        Rig::new(SimConfig::default().device_bytes(GIB), Allocator::builder().overflow(24 * MIB));
+    // It comes once the device has been asked for all that it calls free.
+    let sim = rig.sim.clone();
+    rig.sim
+        .before_next("cuMemMap", move || sim.inject(Fault::new(Calls::MAP, OUT_OF_MEMORY).once()));
+    assert_eq!(rig.host_part(&rig.take(GIB + 8 * MIB, &rig.lane())), 24 * MIB);
+}
+
+#[test]
+fn a_request_far_past_the_host_is_refused_with_no_plan() {
+    let rig =
+        Rig::new(SimConfig::default().host_bytes(GIB), Allocator::builder().overflow(usize::MAX));
+    rig.refused(1 << 50, &rig.lane());
+    assert_eq!(rig.stats().address_bytes.peak, 0);
 }

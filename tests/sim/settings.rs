@@ -5,10 +5,10 @@ use cuvmm::{Allocator, Backend, Builder, Error, Slack};
 
 use crate::rig::*;
 
-const DEFAULTS: &str = "backend:vmm,limit:none,overflow:none,slack:0.005,chunk_size:auto,\
-    history:0,backtraces:false,snapshot_on_oom:none,\
-    exportable:false,roundup_power2_divisions:1,per_process_memory_fraction:1,\
-    garbage_collection_threshold:none,max_split_size_mb:none";
+const DEFAULTS: &str = "backend:vmm,limit:none,slack:0.005,chunk_size:auto,\
+    history:0,backtraces:false,exportable:false,roundup_power2_divisions:1,\
+    per_process_memory_fraction:1,garbage_collection_threshold:none,max_split_size_mb:none,\
+    overflow:none,snapshot_on_oom:none";
 
 fn rig(text: &str) -> Rig {
     Rig::with(Allocator::builder().config(text))

@@ -227,6 +227,59 @@ cuvmm_status cuvmm_pool_begin_capture(uint64_t pool,
 // Comes after cudaStreamEndCapture, whether that succeeded or not.
 cuvmm_status cuvmm_pool_end_capture(uint64_t pool);
 
+// Makes an empty buffer for work on `stream`, which can grow to `max_bytes` with no copy and at the same
+// `pointer`. The maximum costs only addresses. It fails with CUVMM_UNAVAILABLE on the fallback.
+//
+// Memory comes `step_bytes` at a time, rounded up to granules, and from `pool` unless that is 0. A step
+// of 0 is 1/64 of the maximum, up to 32 MiB. New bytes are undefined.
+//
+// # Safety
+// `growable` must be writable and not null, and `pointer` writable. `stream` must be neither forgotten
+// nor destroyed before the growable is.
+cuvmm_status cuvmm_growable_create(int device,
+                                   uint64_t pool,
+                                   size_t max_bytes,
+                                   size_t step_bytes,
+                                   void *stream,
+                                   uint64_t *growable,
+                                   void **pointer);
+
+// Sets its length. If that fails, the length and the contents are as they were. Within the capacity,
+// growing makes no driver call, and only that is allowed while its stream is being captured.
+//
+// Shrinking gives back the steps above the new length, after the work that is queued on them, and the host
+// doesn't wait. No graph that uses those bytes may be launched afterwards.
+cuvmm_status cuvmm_growable_resize(uint64_t growable,
+                                   size_t bytes);
+
+// Makes its capacity at least `bytes`, and leaves its length.
+cuvmm_status cuvmm_growable_reserve(uint64_t growable, size_t bytes);
+
+// Puts memory behind a range above its length, such as one request's slot in a cache.
+cuvmm_status cuvmm_growable_back(uint64_t growable, size_t offset, size_t bytes);
+
+// Undoes that. A step goes back once no range needs it, as when the growable shrinks.
+cuvmm_status cuvmm_growable_release(uint64_t growable, size_t offset, size_t bytes);
+
+// Like cuvmm_record_stream, for a stream of its own device. That counts at each shrinking too.
+//
+// # Safety
+// `stream` must not be destroyed before cuvmm_forget_stream.
+cuvmm_status cuvmm_growable_record_stream(uint64_t growable, void *stream);
+
+// Its device, and its length, capacity and step in bytes.
+//
+// # Safety
+// The four must be writable.
+cuvmm_status cuvmm_growable_describe(uint64_t growable,
+                                     int *device,
+                                     size_t *bytes,
+                                     size_t *capacity,
+                                     size_t *step_bytes);
+
+// Frees it, as cuvmm_free frees a block.
+cuvmm_status cuvmm_growable_destroy(uint64_t growable);
+
 // Tells `observer` of the pool's chunks: at once of those that are mapped, and then of each change,
 // a sleep and a waking too. The registration keeps the pool's terms in force until it is ended.
 //
@@ -386,6 +439,14 @@ cuvmm_status cuvmm_set_limit(int device, size_t bytes);
 // Every setting in force, or null on failure. The text is valid until this thread asks again.
 const char *cuvmm_settings(int device);
 
+// A line for each setting that was given and has no effect, or null on failure. It makes the device's
+// allocator. The text is valid until this thread asks again.
+const char *cuvmm_ignored_settings(int device);
+
+// Why the device's allocator is on its fallback, "" if it is not, or null on failure. It makes that
+// allocator. The text is valid until this thread asks again.
+const char *cuvmm_fallback_reason(int device);
+
 // Calls `visitor` for each segment and its blocks, lowest first, and then for the history, oldest
 // first. All are as they were at one moment. No lock is held meanwhile.
 //
@@ -410,6 +471,13 @@ cuvmm_status cuvmm_stat(int device, const char *name, uint64_t *value);
 // # Safety
 // `visitor` must not throw.
 cuvmm_status cuvmm_visit_stats(int device, cuvmm_stat_visitor visitor, void *context);
+
+// Like cuvmm_visit_stats, for where the physical memory is now. Each byte is in one of "requested",
+// "rounding", "pending", "partly_used", "kept_free" and "releasable".
+//
+// # Safety
+// `visitor` must not throw.
+cuvmm_status cuvmm_visit_breakdown(int device, cuvmm_stat_visitor visitor, void *context);
 
 // Like cuvmm_visit_stats, for a pool's own, such as "reserved_bytes.peak".
 //

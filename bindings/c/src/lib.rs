@@ -20,6 +20,7 @@ mod streams;
 mod pools;
 
 mod graphs;
+mod growables;
 mod observers;
 mod scopes;
 mod sleep;
@@ -36,6 +37,8 @@ mod stats;
 
 mod ort;
 
+/// cbindgen:ignore
+mod dlpack;
 /// cbindgen:ignore
 mod plug_ins;
 /// cbindgen:ignore

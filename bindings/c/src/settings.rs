@@ -3,10 +3,11 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
+use std::thread::LocalKey;
 
 use crate::arguments::text;
 use crate::devices::{self, DEVICES};
-use crate::status::{Failure, Status, c_string, guarded, status_of};
+use crate::status::{Failure, Result, Status, c_string, guarded, status_of};
 
 /// Changes settings, from a text like that of CUVMM_CONF. If one is refused, none changes. The
 /// backend can be chosen only before the device's allocator has been made.
@@ -35,16 +36,41 @@ pub extern "C" fn cuvmm_set_limit(device: c_int, bytes: usize) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuvmm_settings(device: c_int) -> *const c_char {
     thread_local!(static LAST: RefCell<CString> = RefCell::default());
-    let settings = guarded(|| {
-        let text = c_string(&match devices::find(device)? {
-            Some(allocator) => allocator.settings(),
-            None => DEVICES.empty_snapshot(devices::ordinal(device)?)?.settings,
-        });
-        let kept = LAST.try_with(|last| {
+    kept_in(&LAST, || match devices::find(device)? {
+        Some(allocator) => Ok(allocator.settings()),
+        None => Ok(DEVICES.empty_snapshot(devices::ordinal(device)?)?.settings),
+    })
+}
+
+/// A line for each setting that was given and has no effect, or null on failure. It makes the device's
+/// allocator. The text is valid until this thread asks again.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuvmm_ignored_settings(device: c_int) -> *const c_char {
+    thread_local!(static LAST: RefCell<CString> = RefCell::default());
+    kept_in(&LAST, || Ok(devices::open(device)?.ignored_settings().join("\n")))
+}
+
+/// Why the device's allocator is on its fallback, "" if it is not, or null on failure. It makes that
+/// allocator. The text is valid until this thread asks again.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuvmm_fallback_reason(device: c_int) -> *const c_char {
+    thread_local!(static LAST: RefCell<CString> = RefCell::default());
+    kept_in(&LAST, || {
+        Ok(devices::open(device)?.fallback_reason().map(|it| it.to_string()).unwrap_or_default())
+    })
+}
+
+fn kept_in(
+    place: &'static LocalKey<RefCell<CString>>,
+    make: impl FnOnce() -> Result<String>,
+) -> *const c_char {
+    let keep = || {
+        let text = c_string(&make()?);
+        let kept = place.try_with(|last| {
             last.replace(text);
             last.borrow().as_ptr()
         });
         kept.map_err(|_| Failure::invalid("a thread that is exiting can't keep the text"))
-    });
-    settings.unwrap_or(ptr::null())
+    };
+    guarded(keep).unwrap_or(ptr::null())
 }

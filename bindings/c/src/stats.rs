@@ -1,9 +1,8 @@
 //! The statistics, by their flat names.
 
-use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_void};
 
-use allocator::Stats;
+use allocator::{Breakdown, Stats};
 
 use crate::arguments::{put, text};
 use crate::status::{Failure, Result, Status, c_string, status_of};
@@ -20,7 +19,7 @@ fn stats(device: c_int) -> Result<Stats> {
 /// # Safety
 /// `visitor` and `context` must be the caller's.
 unsafe fn visit(
-    stats: BTreeMap<String, u64>,
+    stats: impl IntoIterator<Item = (String, u64)>,
     visitor: StatVisitor,
     context: *mut c_void,
 ) -> Result {
@@ -61,6 +60,35 @@ pub unsafe extern "C" fn cuvmm_visit_stats(
 ) -> Status {
     // SAFETY: the caller's promise.
     status_of(|| unsafe { visit(stats(device)?.flat(), visitor, context) })
+}
+
+/// Like cuvmm_visit_stats, for where the physical memory is now. Each byte is in one of "requested",
+/// "rounding", "pending", "partly_used", "kept_free" and "releasable".
+///
+/// # Safety
+/// `visitor` must not throw.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuvmm_visit_breakdown(
+    device: c_int,
+    visitor: StatVisitor,
+    context: *mut c_void,
+) -> Status {
+    status_of(|| {
+        let Breakdown { requested, rounding, pending, partly_used, kept_free, releasable, .. } =
+            stats(device)?.breakdown;
+        let parts = [
+            ("requested", requested),
+            ("rounding", rounding),
+            ("pending", pending),
+            ("partly_used", partly_used),
+            ("kept_free", kept_free),
+            ("releasable", releasable),
+        ];
+        // SAFETY: the caller's promise.
+        unsafe {
+            visit(parts.map(|(name, bytes)| (name.to_owned(), bytes as u64)), visitor, context)
+        }
+    })
 }
 
 /// Like cuvmm_visit_stats, for a pool's own, such as "reserved_bytes.peak".

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 SECONDS_FOR_A_TEST = 300
-STAND_IN = "../../../tests/process/stand_in.cpp"
+STAND_IN = "../../../src/cli/stand_in/driver.cpp"
 STAND_IN_FOLDER = pytest.StashKey[Path]()
 
 

@@ -1,7 +1,7 @@
 // Enough of the CUDA runtime, over the stand-in driver, for PyTorch to copy, capture and share. It
 // must be loaded before PyTorch. Kernels do nothing, and the devices are peers unless NO_PEERS is set.
 
-#include "../../../tests/process/stand_in.cpp"
+#include "../../../src/cli/stand_in/driver.cpp"
 
 namespace {
 

@@ -101,6 +101,33 @@ impl<T> Buffer<T> {
         self.slice(range).map(ViewMut::new)
     }
 
+    /// The elements before `middle`, and the rest, to read.
+    pub fn split_at(&self, middle: usize) -> Result<(View<'_, T>, View<'_, T>)> {
+        self.as_view().split_at(middle)
+    }
+
+    /// [`View::transmute`] for the whole buffer.
+    ///
+    /// # Safety
+    ///
+    /// The bytes must be valid values of `S`, and aligned for it.
+    #[allow(unsafe_code)]
+    pub unsafe fn transmute<S>(&self, len: usize) -> Option<View<'_, S>> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.as_view().transmute(len) }
+    }
+
+    /// The same, to write.
+    ///
+    /// # Safety
+    ///
+    /// As for that, and what is written must leave valid values of `T`.
+    #[allow(unsafe_code)]
+    pub unsafe fn transmute_mut<S>(&mut self, len: usize) -> Option<ViewMut<'_, S>> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.transmute(len) }.map(ViewMut::new)
+    }
+
     /// The elements before `middle`, and the rest. From now on, reads on two streams take turns
     /// too.
     pub fn split_at_mut(&mut self, middle: usize) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {

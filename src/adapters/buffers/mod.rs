@@ -5,21 +5,23 @@ mod storage;
 mod use_events;
 
 mod buffer;
+mod growable;
 mod loan;
 mod traits;
 mod view;
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaStream, DeviceRepr, HostSlice, ValidAsZeroBits};
+use cudarc::driver::{CudaStream, DevicePtr, DeviceRepr, HostSlice, ValidAsZeroBits};
 
 pub use self::buffer::Buffer;
+pub use self::growable::Growable;
 use self::storage::{Home, Storage};
 pub use self::view::{View, ViewMut};
 use super::Graph;
 use super::cudarc::failure;
 use crate::allocator::{Allocator, Pool, Stream};
-use crate::error::{Error, Result};
+use crate::error::{DriverError, Error, Result};
 
 /// An allocator and a cudarc stream together: it makes [`Buffer`]s, under the names that
 /// `CudaStream` has for making slices. Clones are cheap.
@@ -76,16 +78,32 @@ impl StreamAllocator {
     /// In a capture it holds old bytes until the first launch. So there, a type that some bytes are
     /// no value of, such as `bool`, is refused.
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<Buffer<T>> {
-        let has_invalid_bytes = size_of::<Option<T>>() == size_of::<T>();
-        let zeros = || {
-            let mut buffer = self.unwritten(len)?;
-            if buffer.address() != 0 {
-                self.0.cuda.memset_zeros(&mut buffer).map_err(failure("cuMemsetD8Async"))?;
-            }
-            Ok(buffer)
-        };
-        let why = "the type would be invalid until a launch: use an integer";
-        if has_invalid_bytes { self.outside_capture(why, zeros) } else { zeros() }
+        self.written(len, |buffer| {
+            self.0.cuda.memset_zeros(buffer).map_err(failure("cuMemsetD8Async"))
+        })
+    }
+
+    /// A buffer with a copy of other device memory. In a capture, types are refused as for
+    /// [`alloc_zeros`](Self::alloc_zeros).
+    pub fn clone_dtod<T: DeviceRepr>(&self, source: &impl DevicePtr<T>) -> Result<Buffer<T>> {
+        let copy = |buffer: &mut _| self.0.cuda.memcpy_dtod(source, buffer);
+        self.written(source.len(), |buffer| copy(buffer).map_err(failure("cuMemcpyDtoDAsync")))
+    }
+
+    /// An empty [`Growable`] of at most `max_len` elements. Its step is 1/64 of that, from a granule up to
+    /// 32 MiB. The fallback has none, and gives [`Error::Unsupported`].
+    pub fn growable<T: DeviceRepr + ValidAsZeroBits>(&self, max_len: usize) -> Result<Growable<T>> {
+        Growable::new(&self.0, max_len, 0)
+    }
+
+    /// The same, which takes `step_bytes` of memory at a time, rounded up to granules. Small steps waste
+    /// less. Large ones take fewer driver calls, and copies over them are faster.
+    pub fn growable_with_step<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        max_len: usize,
+        step_bytes: usize,
+    ) -> Result<Growable<T>> {
+        Growable::new(&self.0, max_len, step_bytes.max(1))
     }
 
     /// A buffer with a copy of `host`. In a capture this is refused: each launch would read `host`.
@@ -155,6 +173,24 @@ impl StreamAllocator {
         check().map(|()| value)
     }
 
+    /// `write` queues the work that fills the buffer, which in a capture runs only at a launch.
+    fn written<T>(
+        &self,
+        len: usize,
+        write: impl FnOnce(&mut Buffer<T>) -> Result<(), DriverError>,
+    ) -> Result<Buffer<T>> {
+        let has_invalid_bytes = size_of::<Option<T>>() == size_of::<T>();
+        let filled = || {
+            let mut buffer = self.unwritten(len)?;
+            if buffer.address() != 0 {
+                write(&mut buffer)?;
+            }
+            Ok(buffer)
+        };
+        let why = "the type would be invalid until a launch: use an integer";
+        if has_invalid_bytes { self.outside_capture(why, filled) } else { filled() }
+    }
+
     fn unwritten<T>(&self, len: usize) -> Result<Buffer<T>> {
         // A size that overflows is too large for any device, and is reported as that.
         let bytes = len.saturating_mul(size_of::<T>());
@@ -163,5 +199,12 @@ impl StreamAllocator {
             None => self.allocator().allocate_aligned(bytes, align_of::<T>(), &self.0.stream),
         }?;
         Ok(Buffer::new(Storage::new(block, self.0.clone()), len))
+    }
+}
+
+impl<T: DeviceRepr> Buffer<T> {
+    /// [`StreamAllocator::clone_dtod`], on the buffer's own stream and in its pool.
+    pub fn try_clone(&self) -> Result<Self> {
+        StreamAllocator(self.storage.home.clone()).clone_dtod(self)
     }
 }

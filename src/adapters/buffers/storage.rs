@@ -15,7 +15,7 @@ use crate::allocator::{Allocator, Export, Pool, Stream};
 use crate::block::Block;
 use crate::driver::cuda::is_forked;
 use crate::driver::{Device, Event, Outcome, RawEvent, RawStream};
-use crate::error::{DriverError, Result, code};
+use crate::error::{DriverError, Error, Result, code};
 use crate::heap::{captured, fast_path, free};
 use crate::streams::{StreamKey, StreamOwner};
 
@@ -80,6 +80,24 @@ impl Storage {
         self.allocator().check_sleepers(|heap| {
             heap.pools().require_awake(heap.blocks().pool(self.block.id()).id())
         })
+    }
+
+    /// Makes the home stream wait for every use so far, before a growable's memory is written or freed.
+    pub fn prepare_to_change(&self) -> Result<()> {
+        let home = &self.home;
+        home.stream.id_here(self.allocator())?;
+        self.require_awake()?;
+        let is_thread_capturing =
+            self.may_be_captured() && captured::is_thread_capturing(&self.allocator().lock());
+        if is_thread_capturing || self.device().is_capturing(home.stream.key.raw)? {
+            return Err(Error::Capture(
+                "a growable's memory can't change in one: reserve before it",
+            ));
+        }
+        if self.is_forfeit.load(Ordering::Relaxed) {
+            return Err(Error::Growable("it has had a use that nothing could wait for"));
+        }
+        Ok(self.try_use_on(&home.cuda, Access::Write).map(drop)?)
     }
 
     /// What cudarc gets for a use of `address` on `stream`. If the buffer is asleep or the use can't

@@ -9,7 +9,7 @@ use cudarc::driver::{
 };
 
 use super::order::Access;
-use super::{Buffer, View, ViewMut};
+use super::{Buffer, Growable, View, ViewMut};
 
 /// `$fields` leads from the type to its storage, address and length.
 macro_rules! readable {
@@ -61,5 +61,7 @@ macro_rules! writable {
 readable!(Buffer<T>);
 readable!(View<'_, T>);
 readable!(ViewMut<'_, T>, view);
+readable!(Growable<T>, buffer);
 writable!(Buffer<T>);
+writable!(Growable<T>, buffer);
 writable!(ViewMut<'_, T>, view);

@@ -48,6 +48,22 @@ impl<'a, T> View<'a, T> {
         Ok(Self::new(self.storage, self.address + offset, range.len()))
     }
 
+    /// The elements before `middle`, and the rest.
+    pub fn split_at(&self, middle: usize) -> Result<(Self, Self)> {
+        Ok((self.slice(..middle)?, self.slice(middle..)?))
+    }
+
+    /// Its first bytes as `len` elements of another type. `None` if it has too few.
+    ///
+    /// # Safety
+    ///
+    /// The bytes must be valid values of `S`, and aligned for it.
+    #[allow(unsafe_code)]
+    pub unsafe fn transmute<S>(&self, len: usize) -> Option<View<'a, S>> {
+        let fits = len.checked_mul(size_of::<S>())? <= self.len * size_of::<T>();
+        fits.then(|| View::new(self.storage, self.address, len))
+    }
+
     pub(super) fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let address = format_args!("{:#x}", self.address);
         f.debug_struct(name).field("address", &address).field("len", &self.len).finish()
@@ -101,6 +117,22 @@ impl<'a, T> ViewMut<'a, T> {
     pub fn split_at_mut(&mut self, middle: usize) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {
         ViewMut::halves(self.view, middle)
     }
+
+    /// All of it, to read for as long as it was borrowed.
+    pub fn into_view(self) -> View<'a, T> {
+        self.view
+    }
+
+    /// [`View::transmute`], to write.
+    ///
+    /// # Safety
+    ///
+    /// As for that, and what is written must leave valid values of `T`.
+    #[allow(unsafe_code)]
+    pub unsafe fn transmute_mut<S>(&mut self, len: usize) -> Option<ViewMut<'_, S>> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.view.transmute(len) }.map(ViewMut::new)
+    }
 }
 
 impl<T> Clone for View<'_, T> {
@@ -123,7 +155,7 @@ impl<T> fmt::Debug for ViewMut<'_, T> {
     }
 }
 
-fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+pub(super) fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
     let start = match range.start_bound() {
         Bound::Included(&start) => Some(start),
         Bound::Excluded(&before) => before.checked_add(1),

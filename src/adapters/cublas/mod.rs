@@ -13,6 +13,7 @@ use crate::error::{Result, warn};
 use crate::heap::fast_path::Purpose;
 use crate::heap::{captured, stream_life};
 use crate::tables::CublasHandle;
+use crate::types::PoolId;
 use crate::units::{BLOCK_ALIGN, Readable};
 
 /// The arguments for `cublasSetWorkspace`, from [`Allocator::cublas_workspace`].
@@ -51,7 +52,7 @@ impl Allocator {
 
     fn workspace(&self, handle: CublasHandle, stream: &Stream) -> Result<Workspace> {
         let bytes = self.workspace_size()?;
-        let Some(request) = self.request(bytes, BLOCK_ALIGN, stream)? else {
+        let Some(request) = self.request(bytes, BLOCK_ALIGN, stream, PoolId::GENERAL)? else {
             return Ok(Workspace::default());
         };
         if let Some(capture) = self.open_device().capture_id(stream.key.raw)? {

@@ -44,7 +44,7 @@ impl Hosted {
         is_origin: bool,
     ) -> Result<u64> {
         self.listed(|| {
-            let Some(request) = self.request(bytes, BLOCK_ALIGN, stream)? else {
+            let Some(request) = self.request(bytes, BLOCK_ALIGN, stream, pool.id())? else {
                 return pool.allocate(bytes, stream);
             };
             let new = match self.open_device().capture_id(stream.key.raw)? {

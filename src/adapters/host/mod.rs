@@ -5,6 +5,7 @@
 
 mod captures;
 mod deferred;
+mod growable;
 mod known_streams;
 mod own_stream;
 mod plain_blocks;
@@ -29,6 +30,7 @@ pub mod ipc;
 pub use self::captures::Captures;
 pub use self::devices::{DEVICES, Devices, MAX_DEVICES};
 pub use self::graph_trees::PoolBlock;
+pub use self::growable::{HostGrowable, Loan};
 pub use self::hosted::Hosted;
 pub use self::outside_captures::OutsideCapture;
 pub use self::scopes::{Extent, Scope, new_id};

@@ -2,7 +2,7 @@
 
 use super::executor::Executor;
 use super::retry::{Progress, unless_short};
-use super::{headroom, overflow, pools, trim};
+use super::{growable, headroom, overflow, pools, trim};
 use crate::driver::Outcome;
 use crate::error::Result;
 use crate::heap::fast_path::{self, Purpose};
@@ -35,13 +35,17 @@ pub(crate) fn attempt(
 }
 
 fn place(executor: &mut Executor<'_>, request: Request) -> Result<Progress<Allocation>> {
-    let request @ Request { bytes, stream, pool, .. } =
-        placement::sized(executor.memory.view(), request);
+    let request @ Request { stream, pool, .. } = placement::sized(executor.memory.view(), request);
     if !placement::can_ever_fit(executor.memory.view(), request) {
-        return Err(executor.out_of_memory(bytes, Some(stream), pool.id()));
+        return Err(executor.out_of_memory(request));
     }
     executor.memory.usage.note_miss();
     executor.collect_all(Some(stream))?;
+    if request.fixed.is_some()
+        && let Some(fence) = growable::clear(executor, request)?
+    {
+        return Ok(Progress::Blocked(fence));
+    }
     if placement::is_wasting(executor.memory.view()) && executor.streams.is_covered(stream) {
         fences::fence_caches(executor, Some(stream));
     }
@@ -78,7 +82,7 @@ fn place(executor: &mut Executor<'_>, request: Request) -> Result<Progress<Alloc
 }
 
 fn when_short(executor: &mut Executor<'_>, request: Request) -> Result<Progress<Allocation>> {
-    let Request { bytes, stream, pool, .. } = request;
+    let Request { stream, pool, .. } = request;
     executor.was_short = true;
     executor.spare_barriers(false);
     let only = is_short_by_own_limit(executor, request)?.then(|| pool.id());
@@ -120,7 +124,7 @@ fn when_short(executor: &mut Executor<'_>, request: Request) -> Result<Progress<
         executor.leaves_room = false;
         new = new.map_or_else(|| overflow::allocate(executor, request), |new| Ok(Some(new)))?;
     }
-    new.map(Progress::Done).ok_or_else(|| executor.out_of_memory(bytes, Some(stream), pool.id()))
+    new.map(Progress::Done).ok_or_else(|| executor.out_of_memory(request))
 }
 
 /// Every free block that waiting can help is idle now, and merged with its neighbours.

@@ -4,6 +4,7 @@
 
 pub(super) mod executor;
 
+pub(crate) mod growable;
 pub(crate) mod observers;
 pub(crate) mod pools;
 pub(crate) mod sharing;

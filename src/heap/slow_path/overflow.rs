@@ -3,8 +3,8 @@
 use super::executor::Executor;
 use super::retry::unless_short;
 use super::trim;
-use crate::driver::{ChunkFlags, Outcome};
-use crate::error::warn;
+use crate::driver::Outcome;
+use crate::error::{code, warn};
 use crate::placement::{self, Conditions, SearchMode};
 use crate::types::{Allocation, Request};
 use crate::units::Readable;
@@ -14,24 +14,33 @@ pub(super) fn allocate(
     executor: &mut Executor<'_>,
     request: Request,
 ) -> Outcome<Option<Allocation>> {
-    let attempt = |executor: &mut Executor<'_>, flags: ChunkFlags, may_grow_on_device: bool| {
-        executor.plan_and_execute(request, flags, |executor, _| {
-            let mut conditions = executor.conditions(request, SearchMode::Overflow, flags)?;
-            if !may_grow_on_device {
-                conditions.ceiling = conditions.ceiling.min(conditions.held);
-            }
-            let conditions = Conditions { host_room: room_on_host(executor), ..conditions };
-            Ok(placement::plan_overflow(executor.memory.view(), request, conditions))
-        })
-    };
+    // The plan would be long in the making, and only then be refused.
+    let beyond_device = request
+        .len
+        .saturating_sub(executor.memory.policy.capacity() + executor.backing().ledger.on_host());
+    if beyond_device > 0 && beyond_device > executor.unlocked(|it| it.device.host_bytes_available())
+    {
+        return Ok(None);
+    }
     // A refusal for the host's sake is no reason for the pool to give up a flag.
     let flags = executor.pools().flags(request.pool.id());
-    let new = match attempt(executor, flags, true) {
-        // The driver refuses some of what it calls free.
-        Err(error) => unless_short(Err(error))
-            .and_then(|_: Option<()>| unless_short(attempt(executor, flags, false)))?,
-        Ok(new) => new,
-    };
+    let mut outcome = Ok(None);
+    for spared in [0, executor.memory.policy.left_to_driver(), usize::MAX] {
+        outcome = executor.plan_and_execute(request, flags, |executor, _| {
+            let asked = executor.conditions(request, SearchMode::Overflow, flags)?;
+            let on_device = executor.on_device.unwrap_or(0).saturating_sub(spared).max(asked.held);
+            let conditions = Conditions {
+                ceiling: asked.ceiling.min(on_device),
+                host_room: room_on_host(executor),
+                ..asked
+            };
+            Ok(placement::plan_overflow(executor.memory.view(), request, conditions))
+        });
+        if !outcome.as_ref().is_err_and(|it| it.code == code::OUT_OF_MEMORY) {
+            break;
+        }
+    }
+    let new = unless_short(outcome)?;
     warn_once(executor);
     Ok(new.map(|(new, _)| new))
 }

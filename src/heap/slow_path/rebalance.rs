@@ -43,6 +43,9 @@ impl Run<'_, '_> {
         on_device.sort_by_key(UsedChunk::used_bytes);
         on_device.iter().try_for_each(|chunk| self.leave_device(chunk))?;
         self.chunks(true).iter().try_for_each(|chunk| self.leave_host(chunk, true))?;
+        if self.executor.backing().ledger.on_host() > self.executor.memory.policy.overflow() {
+            overflow::warn_once(self.executor);
+        }
         alias_life::retire_spare(self.executor);
         self.executor.flush()
     }
@@ -79,6 +82,7 @@ impl Run<'_, '_> {
         {
             for mut new in self.chunks(true).into_iter().filter(|it| chunk.span.contains(it.span)) {
                 new.parts.iter_mut().for_each(|part| part.is_cold &= sends_cold);
+                new.flags = chunk.flags;
                 self.leave_host(&new, false)?;
             }
         }
@@ -111,7 +115,7 @@ impl Run<'_, '_> {
 
     /// Says whether it has: memory may be short, or another thread in the way.
     fn replace(&mut self, chunk: &UsedChunk, to_host: impl Fn(&UsedPart) -> bool) -> Outcome<bool> {
-        let own = self.executor.pools().flags(chunk.pool.id());
+        let own = chunk.flags.unwrap_or(self.executor.pools().flags(chunk.pool.id()));
         let flags = |part: &UsedPart| if to_host(part) { ChunkFlags::HOST } else { own };
         let joins = |low: &UsedPart, high: &UsedPart| {
             low.span.end == high.span.start && flags(low) == flags(high)

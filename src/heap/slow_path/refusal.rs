@@ -7,16 +7,25 @@ use crate::error::{Account, Advice, Error, LimitedPool, OutOfMemory, Use};
 use crate::heap::{inspect, pool_life, replacement, shortage};
 use crate::placement;
 use crate::snapshot::Action;
-use crate::types::{PoolId, StreamId};
+use crate::types::{PoolId, Request, StreamId};
 use crate::units::{BLOCK_ALIGN, MAX_BYTES, MIB};
 
-/// The driver refuses the last of what it calls free, so no advice counts on it.
-const LEFT_TO_DRIVER: usize = 16 * MIB;
-
 impl Executor<'_> {
-    /// It goes into the history too. A waking has no stream. What is idle goes back to the driver, since a
-    /// program that catches the error may go on with other libraries.
-    pub fn out_of_memory(&mut self, bytes: usize, stream: Option<StreamId>, pool: PoolId) -> Error {
+    /// It goes into the history too. What is idle goes back to the driver, since a program that catches the
+    /// error may go on with other libraries.
+    pub fn out_of_memory(&mut self, request: Request) -> Error {
+        self.refusal(request.whole_bytes(), Some(request), request.pool.id())
+    }
+
+    /// The same for a waking, which has no `request`.
+    pub(super) fn refusal(
+        &mut self,
+        bytes: usize,
+        request: Option<Request>,
+        pool: PoolId,
+    ) -> Error {
+        let (stream, align) =
+            (request.map(|it| it.stream), request.map_or(BLOCK_ALIGN, |it| it.align));
         pool_life::end_emptied(&mut self.memory);
         let is_own_limit = self.pools().allowance(pool) < bytes;
         if !self.was_short && !is_own_limit {
@@ -32,13 +41,16 @@ impl Executor<'_> {
         });
         let handle = stream.map_or(0, |it| self.streams.table.handle(it));
         self.recorder().history.note_failure(Action::OutOfMemory { device_free }, bytes, handle);
-        Refused { executor: self, bytes, stream, pool, device_free, host_room }.figures().into()
+        Refused { executor: self, bytes, align, stream, pool, device_free, host_room }
+            .figures()
+            .into()
     }
 }
 
 struct Refused<'a> {
     executor: &'a Executor<'a>,
     bytes: usize,
+    align: usize,
     stream: Option<StreamId>,
     pool: PoolId,
     device_free: Option<usize>,
@@ -108,7 +120,7 @@ impl Refused<'_> {
     /// The new memory that is sure to be enough for a block of `len` bytes. A segment may start unaligned.
     fn needed_for(&self, len: usize) -> usize {
         let (len, granule) = (len.min(MAX_BYTES), self.executor.memory.policy.granule());
-        granule.map_or(len.next_multiple_of(BLOCK_ALIGN) + 2 * BLOCK_ALIGN, |it| {
+        granule.map_or(len.next_multiple_of(BLOCK_ALIGN) + BLOCK_ALIGN + self.align, |it| {
             len.next_multiple_of(it)
         })
     }
@@ -118,9 +130,7 @@ impl Refused<'_> {
         let (executor, limit) = (self.executor, self.executor.memory.policy.limit());
         [
             limit.map_or(usize::MAX, |limit| limit.saturating_sub(executor.held())),
-            self.device_free
-                .unwrap_or(0)
-                .saturating_sub(LEFT_TO_DRIVER.min(executor.memory.policy.headroom())),
+            self.device_free.unwrap_or(0).saturating_sub(executor.memory.policy.left_to_driver()),
             executor.pools().allowance(self.pool),
         ]
     }
@@ -184,7 +194,9 @@ impl Refused<'_> {
         }
         let chunks =
             replacement::replaceable(executor, |it| executor.backing().observers.is_watching(it));
-        let has_overflowed = memory.chunks.has_any_on_host();
+        // What has overflowed would come back and take the room, and past a limit nothing is copied.
+        let can_gain =
+            !memory.chunks.has_any_on_host() && executor.held() <= memory.policy.capacity();
         let stranded = chunks.iter().map(|it| it.span.len() - it.used_bytes()).sum::<usize>();
         let largest = chunks
             .iter()
@@ -192,7 +204,6 @@ impl Refused<'_> {
             .map(|it| it.used_bytes())
             .max();
         let can_copy = largest.is_some_and(|bytes| bytes <= room.max(self.host_room));
-        // What has overflowed would come back, and take the room.
-        (can_copy && !has_overflowed && stranded >= lacking).then_some(Advice::Rebalance)
+        (can_copy && can_gain && stranded >= lacking).then_some(Advice::Rebalance)
     }
 }

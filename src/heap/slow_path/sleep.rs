@@ -99,7 +99,7 @@ pub(crate) fn restore(
     let may_overflow = placement::may_overflow(memory.view(), pool);
     if in_use > memory.policy.capacity() + memory.chunks.host_bytes() && needed > 0 && !may_overflow
     {
-        return Err(executor.out_of_memory(needed, None, pool));
+        return Err(executor.refusal(needed, None, pool));
     }
 
     let attempt = |executor: &mut Executor<'_>, most: usize, uses_host: bool| {
@@ -107,6 +107,9 @@ pub(crate) fn restore(
         unless_short(pools::with_flags_that_work(executor, pool, |executor, flags| {
             let mut room =
                 executor.ceiling(SearchMode::LastResort)?.saturating_sub(executor.held());
+            if uses_host && executor.on_device == Some(executor.held() + room) {
+                room = room.saturating_sub(executor.memory.policy.left_to_driver());
+            }
             let mut fits =
                 |span: &Span| room.checked_sub(span.len()).map(|left| room = left).is_some();
             let on_host = batches.iter().flat_map(|it| &it.spans).filter(|it| !fits(it));
@@ -133,7 +136,7 @@ pub(crate) fn restore(
         if attempt(executor, 0, may_overflow)?.is_none() {
             let has_headroom_left = std::mem::take(&mut executor.leaves_room);
             if !has_headroom_left || attempt(executor, 0, true)?.is_none() {
-                return Err(executor.out_of_memory(needed, None, pool));
+                return Err(executor.refusal(needed, None, pool));
             }
         }
         overflow::warn_once(executor);

@@ -2,7 +2,7 @@
 // a reset, and cuGetProcAddress. A pool's memory is cuMemAlloc's.
 
 #define HAS_POOLS true
-#include "../../process/stand_in.cpp"
+#include "../../../src/cli/stand_in/driver.cpp"
 
 #include <dlfcn.h>
 

@@ -24,7 +24,7 @@ from ._blocks import (
     record_stream,
     set_cold,
 )
-from ._devices import allow_peer, configure, device_count, rebalance, set_limit, settings, trim
+from ._devices import allow_peer, configure, device_count, fallback_reason, ignored_settings, rebalance, set_limit, settings, trim
 from ._errors import (
     AsleepError,
     CaptureConflictError,
@@ -35,7 +35,9 @@ from ._errors import (
     OutOfMemoryError,
     UnavailableError,
 )
+from ._growable import Growable
 from ._inspection import (
+    breakdown,
     labelled,
     reset_accumulated_stats,
     reset_peak_stats,
@@ -55,6 +57,7 @@ __all__ = [
     "Error",
     "Export",
     "FileError",
+    "Growable",
     "Import",
     "InvalidArgumentError",
     "OutOfMemoryError",
@@ -62,11 +65,14 @@ __all__ = [
     "UnavailableError",
     "allocate",
     "allow_peer",
+    "breakdown",
     "configure",
     "describe",
     "device_count",
+    "fallback_reason",
     "forget_stream",
     "free",
+    "ignored_settings",
     "include_dir",
     "introduce_stream",
     "labelled",

@@ -59,12 +59,25 @@ def configure_all(text: str, *, are_defaults: bool) -> None:
 
 def settings(device: int | None = None) -> str:
     """Every setting in force, as a text that `configure` takes."""
-    text: bytes | None = library().cuvmm_settings(as_device(device))
-    if text is None:
-        raise last_failure()
-    return text.decode()
+    return _checked(library().cuvmm_settings(as_device(device)))
+
+
+def ignored_settings(device: int | None = None) -> list[str]:
+    """A sentence for each setting that was given and has no effect."""
+    return _checked(library().cuvmm_ignored_settings(as_device(device))).splitlines()
+
+
+def fallback_reason(device: int | None = None) -> str | None:
+    """Why the device's allocator is on its fallback, if it is."""
+    return _checked(library().cuvmm_fallback_reason(as_device(device))) or None
 
 
 def allow_peer(device: int, peer: int) -> None:
     """Lets the kernels and copies of `peer` use all the memory of `device`, present and future."""
     check(library().cuvmm_allow_peer(as_device(device), as_device(peer)))
+
+
+def _checked(text: bytes | None) -> str:
+    if text is None:
+        raise last_failure()
+    return text.decode()

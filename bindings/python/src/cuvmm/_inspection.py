@@ -18,6 +18,11 @@ def stats(device: int | None = None) -> dict[str, int]:
     return visit_stats(library().cuvmm_visit_stats, as_device(device))
 
 
+def breakdown(device: int | None = None) -> dict[str, int]:
+    """Where the physical memory is now. Each byte is in one entry."""
+    return visit_stats(library().cuvmm_visit_breakdown, as_device(device))
+
+
 def reset_peak_stats(device: int | None = None) -> None:
     """Sets the peak of every statistic to its current value."""
     check(library().cuvmm_reset_peak_stats(as_device(device)))

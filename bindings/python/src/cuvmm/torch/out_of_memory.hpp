@@ -63,7 +63,11 @@ inline void name_place(uint64_t address, char* name, size_t most) noexcept {
     return static_cast<std::vector<void*>*>(stack)->push_back(code), 0;
   };
   if (auto* traceback = dynamic_cast<torch::CapturedTraceback*>(frames.get())) {
-    traceback->traversePython(add, &stack);
+    try {
+      traceback->traversePython(add, &stack);
+    } catch (const std::exception&) {
+      // The thread that gathered it had no Python.
+    }
   }
   if (!stack.empty()) {
     name_python_place(stack.data(), stack.size(), name, most);

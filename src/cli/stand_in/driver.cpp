@@ -1,4 +1,4 @@
-// A stand-in for libcuda, so that the real binding and the C library can be tested with no GPU.
+// A stand-in for libcuda, so that programs on cuvmm or cudarc can be tested with no GPU.
 //
 // Two devices of 1 GiB keep their memory in the host's, really mapped: an early unmap crashes, and a
 // race leaves wrong bytes. Work runs when it is queued, unless its stream waits for a flag. A broken
@@ -207,6 +207,10 @@ CALL(cuDevicePrimaryCtxRelease_v2, (int))
 CALL(cuDeviceGetCount, (int* count), *count = DEVICES)
 CALL(cuDeviceGet, (int* device, int ordinal), *device = ordinal)
 CALL(cuDeviceCanAccessPeer, (int* can, int device, int other), *can = device != other)
+CALL(cuDeviceGetName, (char* name, int most, int), std::snprintf(name, most, "a stand-in device"))
+CALL(cuDeviceTotalMem_v2, (size_t * bytes, int), *bytes = DEVICE_BYTES)
+CALL(cuGetErrorName, (int, const char** text), *text = "CUDA_ERROR")
+CALL(cuGetErrorString, (int, const char** text), *text = "an error of the stand-in driver")
 CALL(cuDeviceGetUuid, (char* uuid, int device), std::memset(uuid, device, 16))
 // Of the attributes, only virtual memory management, descriptors and pools are set.
 CALL(cuDeviceGetAttribute, (int* value, int attribute, int),
@@ -354,7 +358,8 @@ CALL(cuGraphDestroy, (Graph * graph), count_use(graph, -1))
 CALL(cuGraphExecDestroy, (Graph * graph), count_use(graph, -1))
 CALL(cuGraphLaunch, (Graph * graph, Stream* stream), for (Work work : *graph) enqueue(find(stream), work))
 
-// A kernel can be loaded and given arguments, but not launched.
+// A kernel can be loaded and launched, and does nothing.
+CALL(cuLaunchKernel, ())
 CALL(cuModuleLoadData, (const void** module, const void* image), *module = image)
 CALL(cuModuleGetFunction, (void** function, void* module, const char*), *function = module)
 CALL(cuModuleUnload, (void*))
