@@ -24,7 +24,17 @@ from ._blocks import (
     record_stream,
     set_cold,
 )
-from ._devices import allow_peer, configure, device_count, fallback_reason, ignored_settings, rebalance, set_limit, settings, trim
+from ._devices import (
+    allow_peer,
+    configure,
+    device_count,
+    fallback_reason,
+    ignored_settings,
+    rebalance,
+    set_limit,
+    settings,
+    trim,
+)
 from ._errors import (
     AsleepError,
     CaptureConflictError,

@@ -11,8 +11,7 @@ Namer = ctypes.CFUNCTYPE(
 )
 
 
-@Namer
-def name_place(stack: Any, depth: int, name: int, most: int) -> None:
+def _name_place(stack: Any, depth: int, name: int, most: int) -> None:
     """Writes the innermost function that is not PyTorch's own. `name` has `most` zero bytes."""
     own = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
     codes: list[CodeType] = stack[:depth]
@@ -20,3 +19,6 @@ def name_place(stack: Any, depth: int, name: int, most: int) -> None:
     text = f"{code.co_name!r} at {code.co_filename}:{code.co_firstlineno}"
     encoded = text.encode(errors="backslashreplace")[: most - 1]
     ctypes.memmove(name, encoded, len(encoded))
+
+
+name_place = Namer(_name_place)
