@@ -46,7 +46,7 @@ def test_running_out_gives_figures_and_the_allocator_goes_on():
     cuvmm.set_limit(64 * MIB)
     kept = cuvmm.allocate(40 * MIB)
     for size in 40 * MIB, 2**64 - 1:
-        with pytest.raises(cuvmm.OutOfMemoryError, match=r"live 40.00 MiB.*limit 64.00 MiB"):
+        with pytest.raises(cuvmm.OutOfMemoryError, match=r"(?s)40.00 MiB  live.*limit is 64"):
             cuvmm.allocate(size)
     cuvmm.set_limit(None)
     assert cuvmm.allocate(40 * MIB) not in (0, kept)

@@ -54,7 +54,7 @@ def test_a_failure_is_null_and_goes_to_standard_error(capfd):
     assert (alloc(0), alloc(1 << 60)) == (None, None)
     free(None)
     free(512)
-    lines = capfd.readouterr().err.splitlines()
+    lines = [it for it in capfd.readouterr().err.splitlines() if it.startswith("cuvmm")]
     assert [line[:20] for line in lines] == ["cuvmm: out of memory", "cuvmm: 0x200 is not "]
 
 

@@ -147,7 +147,7 @@ def test_the_environment_sets_the_allocator_and_a_bad_one_can_be_mended():
     with pytest.raises(cuvmm.InvalidArgumentError, match="`limit` in CUVMM_CONF"):
         cuvmm.allocate(1)
     os.environ["CUVMM_CONF"] = "limit: 32 MiB"
-    with pytest.raises(cuvmm.OutOfMemoryError, match=r"limit 32\.00 MiB"):
+    with pytest.raises(cuvmm.OutOfMemoryError, match=r"limit is 32\.00 MiB"):
         cuvmm.allocate(33 * MIB)
     cuvmm.configure(cuvmm.settings().replace("history:0", "history:5"))
     assert "history:5" in cuvmm.settings()

@@ -36,7 +36,7 @@ def test_a_free_is_ordered_on_its_stream_which_can_then_be_destroyed():
 
 def test_running_out_is_a_memory_error():
     cuvmm.rmm.install(), cuvmm.set_limit(8 * MIB)
-    with pytest.raises(MemoryError, match=r"limit 8\.00 MiB"):
+    with pytest.raises(MemoryError, match=r"limit is 8\.00 MiB"):
         rmm.mr.get_per_device_resource(0).allocate(9 * MIB)
 
 

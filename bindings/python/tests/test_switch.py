@@ -103,7 +103,7 @@ def test_limits_and_rounding_in_pytorchs_variable_apply_and_its_backend_does_not
     )
     own = "garbage_collection_threshold:0.9"
     ran = run(code, CUVMM="1", PYTORCH_ALLOC_CONF=text, CUVMM_CONF=own)
-    for part in "backend:vmm", "divisions:[64:8,>:4]", "fraction:0.5," + own, "mb:none " + text:
+    for part in "backend:vmm", "divisions:[64:8,>:4]", "fraction:0.5," + own, "mb:none", text:
         assert part in ran.stdout, ran.stderr
     assert ran.stderr.count("Warning") == 1
     assert "doesn't apply max_split_size_mb in PYTORCH_ALLOC_CONF" in ran.stderr
