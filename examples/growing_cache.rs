@@ -24,14 +24,14 @@ const BUFFERS: usize = 64;
 const TOKENS: usize = 1024;
 /// The words that a token adds to each buffer.
 const ROW: usize = 8192;
-/// Every way takes this many words at a time.
+/// Every way starts with room for this many words, and takes as many at a time.
 const STEP: usize = 2 * MIB / 4;
 
 const KERNELS: &str = r#"
 extern "C" __global__ void attend(unsigned* cache, unsigned* state, unsigned row) {
   unsigned sum = 0, end = (state[0] + 1) * row;
   for (unsigned at = blockIdx.x * blockDim.x + threadIdx.x; at < end; at += gridDim.x * blockDim.x)
-    sum += at < end - row ? cache[at] : cache[at] = at * 2654435761u;
+    sum += at < end - row ? cache[at] : cache[at] = at * 2654435761u >> 7;
   for (int lanes = 16; lanes > 0; lanes /= 2) sum += __shfl_down_sync(~0u, sum, lanes);
   if (threadIdx.x % 32 == 0) atomicAdd(state + 1, sum);
 }
@@ -46,7 +46,9 @@ trait Cache: DevicePtr<u32> + DevicePtrMut<u32> + Sized {
 
 impl Cache for Growable<u32> {
     fn new(memory: &StreamAllocator, most: usize) -> Result<Self> {
-        Ok(memory.growable_with_step(most, 4 * STEP)?)
+        let mut cache = memory.growable_with_step(most, 4 * STEP)?;
+        cache.reserve(STEP)?;
+        Ok(cache)
     }
 
     fn grow(&mut self, _: &StreamAllocator, len: usize) -> Result {
