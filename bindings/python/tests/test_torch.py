@@ -158,43 +158,44 @@ def test_raw_pointers_and_copies():
     assert torch.equal(numbers.pin_memory().cuda(non_blocking=True).clone().t().cpu(), numbers.t())
 
 
-@installed
+@on_any_driver
 def test_a_snapshot_has_the_blocks_the_history_and_the_python_frames(tmp_path):
     def frames(entry):
         return [frame["name"] for frame in entry.get("frames", [])][:2]
 
     def make():
-        return filled(5 * MIB, 1)
+        return empty(5 * MIB)
 
-    torch.cuda.memory._record_memory_history(stacks="python", max_entries=5)
+    torch.cuda.memory._record_memory_history(stacks="python", max_entries=6)
     torch.cuda.memory._set_memory_metadata("first")
     kept = make()
     for _ in range(10):
         freed = make().data_ptr()
     with pytest.raises(torch.OutOfMemoryError):
-        filled(1 << 50, 0)
+        empty(1 << 50)
     torch.cuda.memory._dump_snapshot(tmp_path / "dump.pickle")
 
     snapshot = pickle.loads((tmp_path / "dump.pickle").read_bytes())
-    [segment], [trace] = snapshot["segments"], snapshot["device_traces"]
-    assert (segment["total_size"], segment["allocated_size"]) == (10 * MIB, 5 * MIB)
+    [segment], trace = snapshot["segments"], snapshot["device_traces"][0]
+    assert (segment["total_size"], segment["allocated_size"]) == (6 * MIB, 5 * MIB)
     first = segment["blocks"][0]
-    assert (first["address"], frames(first)) == (kept.data_ptr(), ["filled", "make"])
-    actions = ["free_completed", "alloc", "free_requested", "free_completed", "oom"]
-    assert [entry["action"] for entry in trace] == actions
-    assert (trace[1]["addr"], frames(trace[1])) == (freed, ["filled", "make"])
+    assert (first["address"], frames(first)) == (kept.data_ptr(), ["empty", "make"])
+    actions = ["free_completed", "alloc", "free_requested", "free_completed"]
+    assert [entry["action"] for entry in trace] == [*actions, "segment_unmap", "oom"]
+    assert (trace[1]["addr"], frames(trace[1])) == (freed, ["empty", "make"])
     assert trace[1]["user_metadata"] == "first"
     assert frames(trace[2])[0].startswith("test_a_snapshot")
     assert "total_allocated: 5.0MiB" in torch.cuda._memory_viz.segsum(snapshot)
 
+    make()
     torch.cuda.memory._record_memory_history(
         context=None, clear_history=True, skip_actions=["alloc"]
     )
     make()
-    [trace] = torch.cuda.memory._snapshot()["device_traces"]
+    trace = torch.cuda.memory._snapshot()["device_traces"][0]
     assert [(it["action"], frames(it)) for it in trace] == [(it, []) for it in actions[2:4]]
     torch.cuda.memory._record_memory_history(None)
-    assert torch.cuda.memory._snapshot()["device_traces"] == [[]]
+    assert not any(torch.cuda.memory._snapshot()["device_traces"])
 
 
 @installed
