@@ -8,7 +8,7 @@ use crate::block::Block;
 use crate::error::{Error, Result, code};
 use crate::heap::fast_path::{self, Purpose};
 use crate::heap::slow_path::growable as addresses;
-use crate::heap::{free, growable};
+use crate::heap::{Heap, free, growable};
 use crate::range_set::RangeSet;
 use crate::types::{Allocation, BlockId, Fixed, PoolId, Request, StreamId};
 use crate::units::{BLOCK_ALIGN, MIB};
@@ -210,7 +210,8 @@ impl GrowableBytes {
         });
         match outcome {
             Ok(()) => self.steps.extend(new),
-            Err(_) => self.free(new.into_iter().map(|(_, id)| id)),
+            // No graph and no other stream has had these, so they wait for none.
+            Err(_) => self.free(new.into_iter().map(|(_, id)| id), fast_path::free),
         }
         outcome
     }
@@ -230,17 +231,17 @@ impl GrowableBytes {
             return Ok(());
         }
         self.outside_capture()?;
-        if growable::is_in_graph(&self.stream.allocator.lock(), self.anchor.id) {
+        if growable::is_in_graph(&mut self.stream.allocator.lock(), self.anchor.id) {
             return Err(Error::Growable("a graph uses it, so it can't give memory back"));
         }
         let ids = Vec::from_iter(going.iter().filter_map(|number| self.steps.remove(number)));
-        self.free(ids.into_iter());
+        self.free(ids, |heap, step| fast_path::free_step(heap, self.anchor.id, step, Vec::new()));
         Ok(())
     }
 
-    fn free(&self, steps: impl Iterator<Item = BlockId>) {
+    fn free(&self, steps: impl IntoIterator<Item = BlockId>, free: impl Fn(&mut Heap, BlockId)) {
         let mut heap = self.stream.allocator.lock();
-        steps.for_each(|step| fast_path::free_step(&mut heap, self.anchor.id, step, Vec::new()));
+        steps.into_iter().for_each(|step| free(&mut heap, step));
         self.stream.allocator.end_free(heap);
     }
 

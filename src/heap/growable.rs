@@ -4,7 +4,7 @@
 //! with no memory at the top, and a step inherits them when it is freed.
 
 use super::state::{Deferred, Heap};
-use super::{deferred, free};
+use super::{captured, deferred, free};
 use crate::tables::State;
 use crate::types::{BlockId, GraphId, PoolId};
 use crate::units::Span;
@@ -21,8 +21,13 @@ pub(super) fn open(heap: &mut Heap, span: Span, pool: PoolId, granule: usize) ->
     memory.blocks.add_anchor(near, Span::at(span.end - granule, granule))
 }
 
-/// Whether a graph that can still be launched has used it.
-pub(crate) fn is_in_graph(heap: &Heap, anchor: BlockId) -> bool {
+/// Whether a graph that can still be launched has used it, or one that is being captured may.
+pub(crate) fn is_in_graph(heap: &mut Heap, anchor: BlockId) -> bool {
+    if heap.holds.contains(anchor) {
+        for user in heap.holds.users(anchor) {
+            captured::hold_if_captured(heap, anchor, user);
+        }
+    }
     let items = || heap.streams.table.ids().flat_map(|it| heap.streams.queue(it).items());
     let is_dropped = |graph| items().any(|it| matches!(*it, Deferred::Graph(its) if its == graph));
     graphs_with(heap, anchor).into_iter().any(|graph| !is_dropped(graph))

@@ -38,6 +38,20 @@ fn new_elements_are_zeros_however_they_come() {
 }
 
 #[test]
+fn bytes_that_could_not_be_zeroed_as_they_were_cut_off_are_zeroed_as_they_return() {
+    on_a_stream(|memory| {
+        let (stream, mut buffer) = (memory.cuda_stream(), memory.growable::<u8>(MIB)?);
+        buffer.resize(4)?;
+        stream.memcpy_htod(&[1, 2, 3, 4], &mut buffer)?;
+        stream.context().record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_NOT_MAPPED)));
+        buffer.resize(1)?;
+        buffer.resize(4)?;
+        assert_eq!(stream.clone_dtoh(&buffer)?, [1, 0, 0, 0]);
+        Ok(())
+    });
+}
+
+#[test]
 fn only_what_has_memory_can_be_sliced() {
     on_a_stream(|memory| {
         let (stream, mut cache) = (memory.cuda_stream(), memory.growable::<u32>(64 * MIB)?);

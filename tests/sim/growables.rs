@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cuvmm::host::HostGrowable;
-use cuvmm::sim::{Calls, Fault};
+use cuvmm::sim::{Calls, Fault, SimConfig};
 use cuvmm::{Allocator, Backend, Contents, Error};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -91,6 +91,32 @@ fn what_cannot_be_done_is_refused_and_changes_nothing() {
         assert!(refusal.unwrap_err().to_string().contains(cause), "{cause}");
     }
     assert_eq!(buffer.sizes(), [6 * MIB, 8 * MIB, STEP]);
+}
+
+#[test]
+fn a_growth_that_fails_under_a_graph_leaves_its_steps_to_the_next() {
+    let rig = Rig::new(SimConfig::default().device_bytes(GIB), Allocator::builder());
+    let (lane, other) = (rig.lane(), Allocator::builder().simulated(&rig.sim).build().unwrap());
+    let buffer = growable(&lane, GIB);
+    fill(&buffer, STEP, &lane);
+    let user = rig.lane();
+    buffer.record_stream(&user.stream).unwrap();
+    let _graph = rig.graph_of(&user, || user.queue.check(buffer.address(), STEP, 1));
+    let outside = other.allocate(512 * MIB, &other.default_stream()).unwrap();
+    assert!(matches!(buffer.resize(768 * MIB), Err(Error::OutOfMemory(_))));
+    other.free(outside).and_then(|()| other.trim()).unwrap();
+    assert_eq!(rig.stats().pending_bytes.current, 0);
+    fill(&buffer, 256 * MIB, &lane);
+}
+
+#[test]
+fn it_does_not_shrink_while_a_stream_that_uses_it_is_captured() {
+    let rig = Rig::on(Backend::Vmm);
+    let (lane, user) = (rig.lane(), rig.lane());
+    let buffer = growable(&lane, GIB);
+    buffer.resize(STEP).and_then(|()| buffer.record_stream(&user.stream)).unwrap();
+    let (_graph, shrinking) = rig.graph_of(&user, || buffer.resize(0));
+    assert!(matches!(shrinking, Err(Error::Growable(_))) && buffer.sizes()[0] == STEP);
 }
 
 #[test]

@@ -3,13 +3,14 @@
 //! The deleters are here since a consumer may call one with no Python left to run in.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
 use std::ptr;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use allocator::host::Loan;
+use allocator::host::{HostGrowable, Loan};
 
 use crate::growables::{find, range};
-use crate::status::guarded;
+use crate::status::{Result, guarded};
 
 const CUDA_DEVICE: c_int = 2;
 const UNSIGNED: u8 = 1;
@@ -50,32 +51,56 @@ pub unsafe extern "C" fn cuvmm_python_lend(
     bytes: usize,
     stream: isize,
 ) -> *mut Tensor {
-    let lend = || {
-        let growable = find(growable)?;
-        // SAFETY: the caller's promise.
-        let loan = unsafe { growable.lend(range(offset, bytes), usize::try_from(stream).ok()) }?;
-        let tensor = Box::into_raw(Box::new(Tensor {
-            data: growable.address() + offset as u64,
-            device: [CUDA_DEVICE, growable.device() as c_int],
-            dimensions: 1,
-            kind_and_bits: [UNSIGNED, 8],
-            lanes: 1,
-            shape: ptr::null(),
-            strides: ptr::null(),
-            byte_offset: 0,
-            manager: ptr::null_mut(),
-            deleter: cuvmm_python_end_loan,
-            len_and_stride: [bytes as i64, 1],
-            loan,
-        }));
-        // SAFETY: it has just been made, and stays where it is until it is deleted.
-        unsafe {
-            (*tensor).shape = (&raw const (*tensor).len_and_stride).cast();
-            (*tensor).strides = (*tensor).shape.add(1);
-        }
-        Ok(tensor)
-    };
-    guarded(lend).unwrap_or(ptr::null_mut())
+    // SAFETY: the caller's promise.
+    guarded(|| unsafe { lend(&find(growable)?, range(offset, bytes), stream) })
+        .unwrap_or(ptr::null_mut())
+}
+
+/// The same for the range of another tensor, which works after the growable's handle has been destroyed.
+///
+/// # Safety
+/// As for that, and `tensor` must be live and from one of these two functions.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuvmm_python_lend_again(
+    tensor: *const Tensor,
+    stream: isize,
+) -> *mut Tensor {
+    // SAFETY: the caller's promise.
+    let (growable, range) = unsafe { &*tensor }.loan.source();
+    // SAFETY: as above.
+    guarded(|| unsafe { lend(&growable, range, stream) }).unwrap_or(ptr::null_mut())
+}
+
+/// # Safety
+/// As for `HostGrowable::lend`.
+unsafe fn lend(
+    growable: &Arc<HostGrowable>,
+    range: Range<usize>,
+    stream: isize,
+) -> Result<*mut Tensor> {
+    let (offset, bytes) = (range.start, range.len());
+    // SAFETY: the caller's promise.
+    let loan = unsafe { growable.lend(range, usize::try_from(stream).ok()) }?;
+    let tensor = Box::into_raw(Box::new(Tensor {
+        data: growable.address() + offset as u64,
+        device: [CUDA_DEVICE, growable.device() as c_int],
+        dimensions: 1,
+        kind_and_bits: [UNSIGNED, 8],
+        lanes: 1,
+        shape: ptr::null(),
+        strides: ptr::null(),
+        byte_offset: 0,
+        manager: ptr::null_mut(),
+        deleter: cuvmm_python_end_loan,
+        len_and_stride: [bytes as i64, 1],
+        loan,
+    }));
+    // SAFETY: it has just been made, and stays where it is until it is deleted.
+    unsafe {
+        (*tensor).shape = (&raw const (*tensor).len_and_stride).cast();
+        (*tensor).strides = (*tensor).shape.add(1);
+    }
+    Ok(tensor)
 }
 
 /// # Safety

@@ -51,7 +51,7 @@ pub unsafe extern "C" fn cuvmm_growable_create(
             (pool != 0).then(|| pools::find(pool)).transpose()?.map(|it| Pool::clone(&it.pool));
         // SAFETY: the caller's promise.
         let stream = unsafe { allocator.stream_of(stream.addr()) }?;
-        let made = HostGrowable::new(&stream, pool, max_bytes, step_bytes)?;
+        let made = allocator.growable(&stream, pool, max_bytes, step_bytes)?;
         // SAFETY: the caller's promise.
         unsafe {
             put(growable, handle);

@@ -47,6 +47,29 @@ def test_a_view_or_an_unused_capsule_keeps_just_its_own_range():
         buffer.resize(0)
 
 
+def test_a_view_can_be_used_after_its_growable_is_closed():
+    with cuvmm.Growable(64 * MIB) as buffer:
+        buffer.resize(MIB)
+        view = buffer.view(512)
+    assert view.__cuda_array_interface__["data"] == (buffer.pointer + 512, False)
+    capsule = view.__dlpack__()
+    del view
+    assert stat("allocated_bytes") == 2 * MIB
+    del capsule
+    assert stat("allocated_bytes") == 0
+
+
+def test_one_that_is_closed_during_a_capture_comes_back_at_a_trim():
+    stream, buffer = Stream(), cuvmm.Growable(64 * MIB)
+    buffer.resize(MIB)
+    buffer.view().__dlpack__(stream=-1)
+    with cuvmm.Pool("graph").capture(stream):
+        buffer.close()
+    assert stat("allocated_bytes") == 2 * MIB
+    cuvmm.trim()
+    assert stat("reserved_bytes") == 0
+
+
 def test_a_tensor_views_it_with_no_copy_and_outlives_it():
     torch = pytest.importorskip("torch")
     cuvmm.torch.install()

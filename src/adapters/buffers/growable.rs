@@ -12,6 +12,7 @@ use super::view::{View, ViewMut, within};
 use crate::adapters::cudarc::failure;
 use crate::allocator::GrowableBytes;
 use crate::error::{Error, Result};
+use crate::range_set::RangeSet;
 
 /// Elements of `T` in device memory, whose number can change with no copy and at the same address.
 ///
@@ -35,9 +36,14 @@ use crate::error::{Error, Result};
 ///
 /// A graph that was captured over it stays valid as it grows. While such a graph exists, a call that would
 /// give memory back is refused. During a capture its memory can't change at all.
+///
+/// Growing within the capacity writes nothing. So it shows what a backed range has, and what a graph has written
+/// above the length. A sleep that discards contents leaves the whole capacity undefined.
 pub struct Growable<T> {
-    /// It has the elements up to the length. Every other byte that has memory is zero, or in a backed range.
+    /// It has the elements up to the length. Every other byte that has memory is zero, backed or dirty.
     pub(super) buffer: Buffer<T>,
+    /// Bytes that were cut off, and that the driver then would not zero.
+    dirty: RangeSet,
     bytes: GrowableBytes,
     max_len: usize,
 }
@@ -46,7 +52,12 @@ impl<T: DeviceRepr + ValidAsZeroBits> Growable<T> {
     pub(super) fn new(home: &Arc<Home>, max_len: usize, step_bytes: usize) -> Result<Self> {
         let most = max_len.saturating_mul(size_of::<T>());
         let (bytes, block) = GrowableBytes::new(&home.stream, home.pool.clone(), most, step_bytes)?;
-        Ok(Self { buffer: Buffer::new(Storage::new(block, home.clone()), 0), bytes, max_len })
+        Ok(Self {
+            buffer: Buffer::new(Storage::new(block, home.clone()), 0),
+            dirty: RangeSet::default(),
+            bytes,
+            max_len,
+        })
     }
 
     /// Changes the length. If that fails, the length and the contents are as they were.
@@ -56,6 +67,7 @@ impl<T: DeviceRepr + ValidAsZeroBits> Growable<T> {
     pub fn resize(&mut self, len: usize) -> Result<()> {
         let (old, new) = (self.bytes.len(), self.in_bytes(0..len)?.end);
         if len >= self.len() {
+            self.clean(old..new)?;
             self.bytes.reserve(new, |range| zero(&self.buffer.storage, range))?;
             self.bytes.set_len(new);
             self.buffer.len = len;
@@ -87,7 +99,9 @@ impl<T: DeviceRepr + ValidAsZeroBits> Growable<T> {
     /// Puts memory behind a range above the length, such as one request's slot in a cache. It can then be
     /// [sliced](Self::slice). The elements that had no memory, or had been released, are zeros.
     pub fn back(&mut self, range: Range<usize>) -> Result<()> {
-        self.bytes.back(self.in_bytes(range)?, |range| zero(&self.buffer.storage, range))
+        let range = self.in_bytes(range)?;
+        self.clean(range.clone())?;
+        self.bytes.back(range, |range| zero(&self.buffer.storage, range))
     }
 
     /// Undoes [`back`](Self::back) for a range above the length. A step goes back once no range needs it.
@@ -95,7 +109,8 @@ impl<T: DeviceRepr + ValidAsZeroBits> Growable<T> {
         let range = self.in_bytes(range)?;
         self.buffer.storage.prepare_to_change()?;
         self.bytes.release(range.clone())?;
-        self.zero_what_stays(range)
+        self.discard(range);
+        Ok(())
     }
 
     fn shrink(&mut self, len: usize, old_bytes: usize) -> Result<()> {
@@ -103,11 +118,24 @@ impl<T: DeviceRepr + ValidAsZeroBits> Growable<T> {
         self.buffer.storage.prepare_to_change()?;
         self.bytes.shrink(new)?;
         self.buffer.len = len;
-        self.zero_what_stays(new..old_bytes)
+        self.discard(new..old_bytes);
+        Ok(())
     }
 
-    fn zero_what_stays(&self, range: Range<usize>) -> Result<()> {
-        self.bytes.with_memory(range).into_iter().try_for_each(|it| zero(&self.buffer.storage, it))
+    /// The range has been cut off already, so a failure is left for the call that would bring it back.
+    fn discard(&mut self, range: Range<usize>) {
+        self.dirty.insert(range.clone());
+        let _ = self.clean(range);
+    }
+
+    fn clean(&mut self, range: Range<usize>) -> Result<()> {
+        let dirty = Vec::from_iter(self.dirty.overlapping(range));
+        for whole in dirty {
+            let parts = self.bytes.with_memory(whole.clone());
+            parts.into_iter().try_for_each(|part| zero(&self.buffer.storage, part))?;
+            self.dirty.remove(whole);
+        }
+        Ok(())
     }
 }
 

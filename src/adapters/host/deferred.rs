@@ -17,6 +17,8 @@ pub(super) struct DeferredFrees {
     blocks: Mutex<Vec<(Block, Vec<Allocator>)>>,
     /// Their launches may be queued on any stream.
     graphs: Mutex<Vec<Captures>>,
+    /// So may their uses.
+    growables: Mutex<Vec<Block>>,
     /// A second thread must not run out of memory while the first still waits for the graphs.
     reclaiming: Mutex<()>,
 }
@@ -28,6 +30,10 @@ impl DeferredFrees {
 
     pub fn add_graphs(&self, graphs: Captures) {
         locked(&self.graphs).push(graphs);
+    }
+
+    pub fn add_growable(&self, block: Block) {
+        locked(&self.growables).push(block);
     }
 
     /// Frees the blocks whose peers can be fenced now, and says whether there were any.
@@ -48,10 +54,14 @@ impl DeferredFrees {
     pub fn reclaim(&self, owner: &Allocator) -> Result<bool> {
         let _alone = locked(&self.reclaiming);
         let graphs = mem::take(&mut *locked(&self.graphs));
-        let has_waited = if graphs.is_empty() { Ok(false) } else { owner.wait_for_device() };
+        let growables = mem::take(&mut *locked(&self.growables));
+        let has_nothing = graphs.is_empty() && growables.is_empty();
+        let has_waited = if has_nothing { Ok(false) } else { owner.wait_for_device() };
         if matches!(has_waited, Ok(true)) {
             drop(graphs);
+            growables.into_iter().try_for_each(|block| owner.free(block))?;
         } else {
+            locked(&self.growables).extend(growables);
             locked(&self.graphs).extend(graphs);
         }
         Ok(self.free_blocks(owner) | has_waited?)

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use super::deferred::DeferredFrees;
 use crate::allocator::{GrowableBytes, Pool, Stream};
 use crate::block::Block;
 use crate::driver::cuda::is_forked;
@@ -17,6 +18,7 @@ pub struct HostGrowable {
     /// `None` only as it is dropped.
     block: Option<Block>,
     state: Mutex<State>,
+    deferred: Weak<DeferredFrees>,
 }
 
 struct State {
@@ -29,8 +31,15 @@ struct State {
 
 /// A range on loan. It keeps the growable alive.
 pub struct Loan {
-    _range: Arc<Range<usize>>,
-    _lender: Arc<HostGrowable>,
+    range: Arc<Range<usize>>,
+    lender: Arc<HostGrowable>,
+}
+
+impl Loan {
+    /// Whose it is, and which bytes.
+    pub fn source(&self) -> (Arc<HostGrowable>, Range<usize>) {
+        (self.lender.clone(), Range::clone(&self.range))
+    }
 }
 
 impl HostGrowable {
@@ -41,9 +50,19 @@ impl HostGrowable {
         max_len: usize,
         step: usize,
     ) -> Result<Arc<Self>> {
+        Self::deferring_to(Weak::new(), stream, pool, max_len, step)
+    }
+
+    pub(super) fn deferring_to(
+        deferred: Weak<DeferredFrees>,
+        stream: &Stream,
+        pool: Option<Pool>,
+        max_len: usize,
+        step: usize,
+    ) -> Result<Arc<Self>> {
         let (bytes, block) = GrowableBytes::new(stream, pool, max_len, step)?;
         let state = Mutex::new(State { bytes, loans: Vec::new(), has_unseen_uses: false });
-        Ok(Arc::new(Self { stream: stream.clone(), block: Some(block), state }))
+        Ok(Arc::new(Self { stream: stream.clone(), block: Some(block), state, deferred }))
     }
 
     /// It never changes.
@@ -127,7 +146,7 @@ impl HostGrowable {
         state.has_unseen_uses |= user != Some(own);
         state.loans.retain(|loan| loan.strong_count() > 0);
         state.loans.push(Arc::downgrade(&range));
-        Ok(Loan { _range: range, _lender: self.clone() })
+        Ok(Loan { range, lender: self.clone() })
     }
 
     fn prepare_to_free(&self, state: &mut State, range: Range<usize>) -> Result<()> {
@@ -151,11 +170,13 @@ impl HostGrowable {
 }
 
 impl Drop for HostGrowable {
-    /// A leak is better than taking memory from under a kernel.
+    /// With nowhere to defer it to, a leak is better than taking memory from under a kernel.
     fn drop(&mut self) {
-        let is_unused = || self.prepare_to_free(&mut self.state(), 0..0).is_ok();
-        if !is_forked() && is_unused() {
-            self.block.take().map(|block| self.stream.allocator.free(block));
+        let Some(block) = self.block.take().filter(|_| !is_forked()) else { return };
+        if self.prepare_to_free(&mut self.state(), 0..0).is_ok() {
+            let _ = self.stream.allocator.free(block);
+        } else if let Some(deferred) = self.deferred.upgrade() {
+            deferred.add_growable(block);
         }
     }
 }

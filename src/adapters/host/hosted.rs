@@ -4,11 +4,12 @@ use std::sync::{Arc, OnceLock};
 
 use super::captures::Captures;
 use super::deferred::DeferredFrees;
+use super::growable::HostGrowable;
 use super::known_streams::KnownStreams;
 use super::own_stream::OwnStream;
 use super::plain_blocks::PlainBlocks;
 use super::scopes;
-use crate::allocator::{Allocator, Builder, Stream};
+use crate::allocator::{Allocator, Builder, Pool, Stream};
 use crate::block::Block;
 use crate::driver::RawStream;
 use crate::error::Result;
@@ -85,6 +86,18 @@ impl Hosted {
             let _ = graphs.end();
             self.deferred.add_graphs(graphs);
         }
+    }
+
+    /// [`HostGrowable::new`]. If it is dropped when the device can't be waited for, its memory comes back as
+    /// an abandoned graph's does.
+    pub fn growable(
+        &self,
+        stream: &Stream,
+        pool: Option<Pool>,
+        max_len: usize,
+        step: usize,
+    ) -> Result<Arc<HostGrowable>> {
+        HostGrowable::deferring_to(Arc::downgrade(&self.deferred), stream, pool, max_len, step)
     }
 
     /// [`Allocator::trim_to`], with what has been deferred too.

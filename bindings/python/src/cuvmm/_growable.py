@@ -95,6 +95,7 @@ class Growable:
 
     def close(self) -> None:
         """Frees it, once no view is left. A second call does nothing."""
+        settle()
         self._ending()
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -132,10 +133,11 @@ class View:
     """Bytes of a growable. They keep their memory while this lives, or a tensor made from it."""
 
     def __init__(self, owner: Growable, offset: int, size: int) -> None:
-        self._handle, self._device, self._stream = owner._handle, owner.device, owner._stream
-        self._range, self._pointer = (offset, size), owner.pointer + offset
+        self._device, self._stream = owner.device, owner._stream
+        self._size, self._pointer = size, owner.pointer + offset
         self._stream_owner = owner._stream_owner
-        ending(self, library().cuvmm_python_end_loan, self._lend(self._stream))
+        self._loan = _lent(library().cuvmm_python_lend(owner._handle, offset, size, self._stream))
+        ending(self, library().cuvmm_python_end_loan, self._loan)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self._device
@@ -161,21 +163,23 @@ class View:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         # The array may be used on any stream.
         library().cuvmm_python_end_loan(self._lend(_NO_STREAM))
-        size = self._range[1]
         return {
             "version": 3,
-            "shape": (size,),
+            "shape": (self._size,),
             "typestr": "|u1",
-            "data": (self._pointer if size else 0, False),
+            "data": (self._pointer if self._size else 0, False),
             "strides": None,
             "stream": self._stream or _LEGACY_STREAM,
         }
 
     def _lend(self, stream: int) -> int:
-        tensor: int | None = library().cuvmm_python_lend(self._handle, *self._range, stream)
-        if tensor is None:
-            raise last_failure()
-        return tensor
+        return _lent(library().cuvmm_python_lend_again(self._loan, stream))
+
+
+def _lent(tensor: int | None) -> int:
+    if tensor is None:
+        raise last_failure()
+    return tensor
 
 
 def _as_range(offset: int, size: int) -> tuple[int, int]:

@@ -97,6 +97,7 @@ _PRIVATE_SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuvmm_python_label": (c_int, c_char_p, c_void_p, POINTER(c_uint64)),
     "cuvmm_python_configure": (c_int, c_char_p, c_bool),
     "cuvmm_python_lend": (c_void_p, c_uint64, c_size_t, c_size_t, ctypes.c_ssize_t),
+    "cuvmm_python_lend_again": (c_void_p, c_void_p, ctypes.c_ssize_t),
     "cuvmm_python_end_loan": (None, c_void_p),
     "cuvmm_python_capsule_name": (c_void_p, c_void_p, c_void_p),
     "cuvmm_python_exit": (None,),
