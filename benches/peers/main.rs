@@ -15,7 +15,6 @@ use cudarc::driver::CudaContext;
 use cuvmm::Allocator;
 use cuvmm::cli::Trace;
 
-use self::measures::requested_peak;
 use self::worker::Worker;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -101,7 +100,7 @@ impl Field {
 
         self.print_head("waste, MiB", &["requested peak", "0.75% + 64 MiB"]);
         for ((name, trace), row) in rows() {
-            let peak = (requested_peak(trace) / MIB) as f64;
+            let peak = (trace.peak_requested() / MIB) as f64;
             print_row(name, 0, row.column(1).into_iter().chain([peak, peak * 0.0075 + 64.0]));
         }
         Ok(())

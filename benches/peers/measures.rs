@@ -26,20 +26,6 @@ enum Pass {
     OutOfMemory,
 }
 
-pub fn requested_peak(trace: &Trace) -> usize {
-    let (mut sizes, mut live) = (vec![0; trace.allocations], 0);
-    let step = |&operation| {
-        match operation {
-            Operation::Allocate { block, bytes, .. } => {
-                (sizes[block], live) = (bytes, live + bytes)
-            }
-            Operation::Free { block } => live -= sizes[block],
-        }
-        live
-    };
-    trace.operations.iter().map(step).max().unwrap_or(0)
-}
-
 impl<C: Contender> Bench<C> {
     /// The first pass in ms, its waste in MiB, a warm operation in ns, and a warm pass's maps.
     pub fn replay(&self, trace: &Trace) -> Result<Vec<f64>> {
@@ -48,7 +34,7 @@ impl<C: Contender> Bench<C> {
             Pass::GivenUp(each) => return Ok(vec![f64::NAN, f64::NAN, each * 1e9, f64::NAN]),
             Pass::OutOfMemory => return Err("the card is too small for a trace".into()),
         };
-        let waste = self.0.peak()?.map(|peak| (peak - requested_peak(trace)) as f64 / MIB as f64);
+        let waste = self.0.peak()?.map(|peak| (peak - trace.peak_requested()) as f64 / MIB as f64);
         let (mut times, mut maps, start) = (Vec::new(), Vec::new(), Instant::now());
         while times.len() < WARM_PASSES && start.elapsed() < PATIENCE / 2 {
             let before = self.0.maps();
@@ -64,7 +50,7 @@ impl<C: Contender> Bench<C> {
 
     /// A first pass in ms, when the card has only `spare` thousandths more than the requested peak.
     pub fn squeeze(&self, trace: &Trace, spare: usize) -> Result<Vec<f64>> {
-        let room = requested_peak(trace) * (1000 + spare) / 1000;
+        let room = trace.peak_requested() * (1000 + spare) / 1000;
         let bytes = result::mem_get_info()?.0.checked_sub(room).ok_or("the card is too small")?;
         let ballast = Plain.allocate(bytes / (2 * MIB) * (2 * MIB), 0).ok_or("no ballast")?;
         let pass = self.pass(trace, Duration::MAX)?;

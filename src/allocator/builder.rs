@@ -151,6 +151,10 @@ impl Builder {
 
     /// Opens the device's primary context and chooses the backend. No memory is held yet.
     pub fn build(self) -> Result<Allocator> {
+        self.build_quietly().inspect(|allocator| allocator.warn_of_ignored(&[]))
+    }
+
+    pub(crate) fn build_quietly(self) -> Result<Allocator> {
         let settings = self.settings()?;
         let device = Device::open(self.driver()?, self.device)?;
         settings.check_for(device.total_bytes)?;
@@ -160,9 +164,7 @@ impl Builder {
         shared.heap.lock().set_general_flags(flags.unwrap_or_default());
         #[cfg(feature = "sim")]
         let shared = Shared { sim: self.sim, ..shared };
-        let allocator = Allocator(Arc::new(shared));
-        allocator.warn_of_ignored(&[]);
-        Ok(allocator)
+        Ok(Allocator(Arc::new(shared)))
     }
 
     fn change(self, change: Change) -> Self {

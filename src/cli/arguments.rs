@@ -7,6 +7,8 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::units::MIB;
 
+pub(super) const LARGEST_SIM: usize = 16 << 40;
+
 /// Tools for cuvmm, a CUDA memory allocator.
 #[derive(Parser)]
 #[command(name = "cuvmm", version)]
@@ -20,10 +22,10 @@ pub(super) enum Command {
     /// Replays a PyTorch memory snapshot or an RMM log, and shows what cuvmm would hold
     #[command(
         after_help = "Exit status: 0 done, 1 out of memory, 2 a file or flag that can't be used, \
-                      3 any other fault."
+                      3 any other fault, such as too little host memory."
     )]
     Replay(ReplayArguments),
-    /// Shows the driver, the devices, and the backend that each would get
+    /// Shows the driver, the devices with their backends, and the hosts that python3 has
     Info(TargetArguments),
     /// Runs a CUDA program on cuvmm, with no change to it
     #[cfg(unix)]
@@ -84,7 +86,7 @@ pub(super) struct ReplayArguments {
     /// How often to replay. All blocks are freed between passes, and the later ones are timed
     #[arg(long, value_name = "N", default_value = "1", value_parser = passes)]
     pub passes: NonZeroU32,
-    /// The size of the simulated device [default: 80GiB]
+    /// The size of the simulated device [default: 80GiB, or more for a job from a larger card]
     #[arg(long, value_name = "BYTES", value_parser = device_size)]
     pub sim_memory: Option<usize>,
     /// Each operation queues simulated work on its stream, which ends N operations later
@@ -125,9 +127,8 @@ pub(super) enum StreamRule {
 }
 
 fn device_size(text: &str) -> Result<usize, String> {
-    const MOST: usize = 16 << 40;
     let bytes = crate::settings::size(text)?;
-    if (2 * MIB..=MOST).contains(&bytes) {
+    if (2 * MIB..=LARGEST_SIM).contains(&bytes) {
         Ok(bytes)
     } else {
         Err("expected a size from 2MiB to 16TiB".into())

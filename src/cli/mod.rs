@@ -4,6 +4,7 @@
 //! library's interface and may change in any release.
 
 mod arguments;
+mod fit;
 mod info;
 mod lag;
 mod outputs;
@@ -75,16 +76,22 @@ pub fn main() -> ExitCode {
     }
 }
 
+/// Ends the process after the host has refused it memory. This allocates none.
+pub fn exit_for_host_memory() -> ! {
+    tell("the host refused this process memory: raise `ulimit -v`, or use a smaller file");
+    std::process::exit(Status::Fault as i32)
+}
+
 fn run_replay(arguments: &ReplayArguments) -> Result<String, Failure> {
     let builder = arguments.limit.into_iter().fold(arguments.target.builder()?, Builder::limit);
-    let (driver, sim) = arguments.driver()?;
+    let driver = arguments.driver()?;
     outputs::check(arguments)?;
     let path = &arguments.file;
     let trace = Trace::read(path, arguments.device)
         .map_err(|problem| Failure(Status::BadInput, format!("{}: {problem}", path.display())))?;
     trace.warnings.iter().for_each(|warning| warn(warning));
 
-    let target = Target::open(driver, sim, builder)?;
+    let target = Target::open(driver, arguments.sim(&trace), builder.clone())?;
     let mut record = replay::Record::new(&trace, arguments.snapshot_out.is_some());
     let measured = replay::replay(&target.allocator, &trace, arguments, &mut record);
     // What led up to a failure is the most worth seeing.
@@ -94,7 +101,18 @@ fn run_replay(arguments: &ReplayArguments) -> Result<String, Failure> {
     }
     let measured = &measured?;
     written?;
-    let report = report::Report { arguments, trace: &trace, target: &target, measured };
+    let trials = fit::Trials { arguments, builder };
+    let smallest_card = trials
+        .smallest_card(&trace, measured.peak_physical + measured.stats.overflow_bytes.peak)?;
+    let lacking = trace.refusal.map_or(Ok(0), |failed| trials.lacking(&trace, &failed))?;
+    let report = report::Report {
+        arguments,
+        trace: &trace,
+        target: &target,
+        measured,
+        smallest_card,
+        lacking,
+    };
     Ok(if arguments.json { report.json() } else { report.text() })
 }
 

@@ -1,6 +1,5 @@
 //! Running a trace through an allocator, and measuring it.
 
-use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,7 +11,7 @@ use crate::allocator::{Allocator, Stream};
 use crate::block::Block;
 use crate::driver::sim::SimDriver;
 use crate::driver::{Device, RawStream, with_second_try};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::snapshot::Snapshot;
 use crate::stats::{ChunkCounts, Stats};
 use crate::streams::StreamOwner;
@@ -55,7 +54,7 @@ pub(super) fn replay(
     arguments: &ReplayArguments,
     record: &mut Record,
 ) -> Result<Measured, Failure> {
-    let setting_up = |error| Failure::of_allocator(&error, "setting up the replay");
+    let title = |pass: u32| format!("pass {pass} of {}", arguments.passes);
     let mut run = Run::new(allocator, trace, arguments).map_err(setting_up)?;
     // Unless the settings bound it, the history is whole, and doesn't slow the passes that are
     // timed.
@@ -66,7 +65,7 @@ pub(super) fn replay(
     };
     let mut measured = Measured::default();
     set_history(usize::MAX)?;
-    let first = run.pass(1, |run, number| {
+    let first = run.pass(&title(1), |run, number| {
         let Stats { requested_bytes, reserved_bytes, chunks, .. } = allocator.stats();
         record.requested.note(number, requested_bytes.all.current);
         record.physical.note(number, reserved_bytes.all.current);
@@ -83,7 +82,7 @@ pub(super) fn replay(
     let mut before_last = ChunkCounts::default();
     let times = (2..=arguments.passes.get()).map(|pass| {
         before_last = allocator.stats().chunks;
-        run.pass(pass, |_, _| Ok(()))
+        run.pass(&title(pass), |_, _| Ok(()))
     });
     let mut times = times.collect::<Result<Vec<_>, _>>()?;
     let per_op = |time: Duration| time.as_nanos() as f64 / trace.operations.len().max(1) as f64;
@@ -95,6 +94,20 @@ pub(super) fn replay(
         warm_ns_per_op: median(&mut times).map(per_op),
         ..measured
     })
+}
+
+/// One pass, with nothing measured.
+pub(super) fn try_once(
+    allocator: &Allocator,
+    trace: &Trace,
+    arguments: &ReplayArguments,
+) -> Result<(), Failure> {
+    let mut run = Run::new(allocator, trace, arguments).map_err(setting_up)?;
+    run.pass("a trial on another card", |_, _| Ok(())).map(drop)
+}
+
+fn setting_up(error: Error) -> Failure {
+    Failure::of_allocator(&error, "setting up the replay")
 }
 
 fn difference(now: ChunkCounts, before: ChunkCounts) -> ChunkCounts {
@@ -115,7 +128,6 @@ fn median(times: &mut [Duration]) -> Option<Duration> {
 struct Run<'a> {
     allocator: &'a Allocator,
     trace: &'a Trace,
-    passes: NonZeroU32,
     streams: Vec<Stream>,
     lag: Option<Lag>,
     blocks: Vec<Option<Block>>,
@@ -140,7 +152,6 @@ impl<'a> Run<'a> {
         Ok(Self {
             allocator,
             trace,
-            passes: flags.passes,
             streams: streams?,
             lag,
             blocks: (0..trace.allocations).map(|_| None).collect(),
@@ -153,13 +164,11 @@ impl<'a> Run<'a> {
     /// Frees what the last pass left, and replays. `observe` gets each operation's number after it.
     fn pass(
         &mut self,
-        pass: u32,
+        title: &str,
         mut observe: impl FnMut(&mut Self, usize) -> Result<()>,
     ) -> Result<Duration, Failure> {
-        let (operations, passes) = (&self.trace.operations, self.passes);
-        let place = |number: usize| {
-            format!("pass {pass} of {passes}, operation {number} of {}", operations.len())
-        };
+        let operations = &self.trace.operations;
+        let place = |number: usize| format!("{title}, operation {number} of {}", operations.len());
         let (mut number, mut time) = (0, Duration::ZERO);
         let live = (0..self.blocks.len()).filter(|&block| self.blocks[block].is_some());
         Vec::from_iter(live)

@@ -1,7 +1,7 @@
 //! The driver that a command runs on, and an allocator for it.
 
-use super::arguments::{DriverChoice, ReplayArguments, TargetArguments};
-use super::{Failure, Status};
+use super::arguments::{DriverChoice, LARGEST_SIM, ReplayArguments, TargetArguments};
+use super::{Failure, Status, Trace};
 use crate::allocator::{Allocator, Builder};
 use crate::driver::sim::{SimConfig, SimDriver};
 use crate::error::{Error, warn};
@@ -43,17 +43,26 @@ impl TargetArguments {
 
 impl ReplayArguments {
     /// A flag that describes the simulation asks for one.
-    pub fn driver(&self) -> Result<(DriverChoice, SimConfig), Failure> {
-        let sim = self.sim_memory.into_iter().fold(SimConfig::default(), SimConfig::device_bytes);
+    pub fn driver(&self) -> Result<DriverChoice, Failure> {
         let flag = self.sim_memory.map(|_| "--sim-memory").or(self.lag.map(|_| "--lag"));
         match (self.target.driver, flag) {
             (DriverChoice::Cuda, Some(flag)) => Err(Failure(
                 Status::BadInput,
                 format!("{flag} is for the simulated drivers: leave it out, or --driver cuda"),
             )),
-            (DriverChoice::Auto, Some(_)) => Ok((DriverChoice::Sim, sim)),
-            (driver, _) => Ok((driver, sim)),
+            (DriverChoice::Auto, Some(_)) => Ok(DriverChoice::Sim),
+            (driver, _) => Ok(driver),
         }
+    }
+
+    /// Unless a size is asked for, the card is larger than usual where the recording's was.
+    pub fn sim(&self, trace: &Trace) -> SimConfig {
+        const USUAL: usize = 80 << 30;
+        let seen = [trace.recorded_peak_reserved(), trace.refusal.map(|it| it.available)];
+        let seen = seen.into_iter().flatten().fold(trace.peak_requested(), usize::max);
+        let roomy = |bytes: usize| (bytes + bytes / 20).next_multiple_of(1 << 30).min(LARGEST_SIM);
+        let own = if seen > USUAL { roomy(seen.min(LARGEST_SIM)) } else { USUAL };
+        SimConfig::default().device_bytes(self.sim_memory.unwrap_or(own))
     }
 }
 

@@ -33,7 +33,9 @@ pub(crate) fn size(text: &str) -> Result<usize, String> {
     };
     let bytes = bytes.ok_or("the size doesn't fit in 64 bits")?;
     if unit.is_empty() && bytes < MIB && number.parse() != Ok(0.0) {
-        return Err(format!("a plain number is bytes: give it a unit, as in {number}GiB"));
+        return Err(format!(
+            "a plain number is bytes: give it a unit, as in {number}MiB or {number}GiB"
+        ));
     }
     Ok(bytes)
 }
@@ -104,7 +106,7 @@ mod tests {
             ("nan", "expected a size"),
             ("1,5G", "commas"),
             ("-1", "negative"),
-            ("20", "as in 20GiB"),
+            ("20480", "as in 20480MiB or 20480GiB"),
             ("0.8", "give it a unit"),
             ("1048575", "give it a unit"),
             ("80%", "`per_process_memory_fraction`"),

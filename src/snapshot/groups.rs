@@ -15,7 +15,7 @@ impl Snapshot {
         let blocks = self.segments.iter().flat_map(|segment| &segment.blocks);
         let (mut places, mut functions) = (HashMap::<&Origin, _>::new(), HashMap::new());
         let live = blocks.filter(|block| block.state == BlockState::Allocated).map(|block| {
-            let first = || block.origin.frames_with(&mut functions).first().map(describe);
+            let first = || block.origin.frames_with(&mut functions).first().map(describe_frame);
             let own = || places.entry(&block.origin).or_insert_with(first).clone();
             (named(block.address).or_else(own), block.size)
         });
@@ -28,7 +28,7 @@ pub(crate) fn largest_groups(blocks: impl Iterator<Item = (Option<String>, usize
     let mut sums = BTreeMap::<_, (usize, usize)>::new();
     for (place, bytes) in blocks {
         let sum = sums.entry(place).or_default();
-        *sum = (sum.0 + 1, sum.1 + bytes);
+        *sum = (sum.0 + 1, sum.1.saturating_add(bytes));
     }
     if sums.keys().all(Option::is_none) {
         return Vec::new();
@@ -43,7 +43,7 @@ pub(crate) fn largest_groups(blocks: impl Iterator<Item = (Option<String>, usize
     groups
 }
 
-fn describe(Frame { name, file, line }: &Frame) -> String {
+pub(crate) fn describe_frame(Frame { name, file, line }: &Frame) -> String {
     if file.is_empty() {
         format!("{name:?}")
     } else {

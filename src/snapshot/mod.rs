@@ -9,6 +9,8 @@ mod pytorch;
 
 use std::time::SystemTime;
 
+#[cfg(feature = "cli")]
+pub(crate) use self::groups::{describe_frame, largest_groups};
 pub(crate) use self::history::History;
 pub use self::origin::Frame;
 pub(crate) use self::origin::{Origin, with_label};

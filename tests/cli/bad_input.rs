@@ -91,7 +91,7 @@ fn a_bad_flag_is_named() {
         ("--device -1", "--device"),
         ("--passes 0", "--passes"),
         ("--passes 0", "a whole number from 1"),
-        ("--limit 24", "as in 24GiB"),
+        ("--limit 24", "as in 24MiB or 24GiB"),
         ("--limit 8furlongs", "`furlongs` is not a unit"),
         ("--limit -1", "negative"),
         ("--driver opencl", "sim-legacy"),

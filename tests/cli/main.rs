@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod command;
+mod findings;
 mod formats;
 mod outputs;
 mod patterns;

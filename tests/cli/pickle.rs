@@ -57,7 +57,7 @@ pub fn mid_run() -> Value {
         event("alloc", 2000, 200),
         event("free_requested", 1000, 64),
         event("free_completed", 1000, 64),
-        json!({ "action": "oom", "size": 1u64 << 40, "device_free": 0 }),
+        json!({ "action": "oom", "size": 500 * MIB, "device_free": 0 }),
         event("free_completed", 2000, 200),
         event("segment_free", 2000, 256),
         event("alloc", 1120, 8),

@@ -1,5 +1,6 @@
 //! Reading a file, and telling its format by what is in it.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::path::Path;
@@ -40,25 +41,15 @@ pub(super) fn read(path: &Path, progress: &mut Progress) -> Result<(Format, Inpu
             input = Box::new(MultiGzDecoder::new(Cursor::new(head).chain(input)));
             continue;
         }
-        let format = recognise(&as_utf8(head.clone()))?;
+        let format = recognise(&head)?;
         return Ok((format, read_to_limit(head, input, progress)?));
     }
     Err(format!("is gzipped more than {MAX_GZIP_LAYERS} times over"))
 }
 
-/// PowerShell and spreadsheets save text as UTF-16. What has no byte-order mark stays as it is.
-pub(super) fn as_utf8(mut bytes: Vec<u8>) -> Vec<u8> {
-    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        [0xef, 0xbb, 0xbf, ..] => {
-            bytes.drain(..3);
-            return bytes;
-        }
-        _ => return bytes,
-    };
-    let letters = char::decode_utf16(bytes[2..].as_chunks().0.iter().copied().map(unit));
-    String::from_iter(letters.map(|it| it.unwrap_or(char::REPLACEMENT_CHARACTER))).into_bytes()
+/// UTF-8, unless a byte-order mark says otherwise, as in what PowerShell and spreadsheets save.
+pub(super) fn as_text(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
 }
 
 fn read_to_limit(
@@ -96,9 +87,8 @@ fn too_large() -> Problem {
 
 /// Names the things that people pass by mistake.
 fn recognise(start: &[u8]) -> Result<Format, Problem> {
-    let text = start.trim_ascii_start();
-    let problem = match text {
-        [] => "is empty",
+    let text = as_text(start);
+    let problem = match start.trim_ascii_start() {
         [0x80, ..] => return Ok(Format::Pickle),
         [b'P', b'K', 0..=8, ..] => {
             "is a zip archive: unpack it, save a spreadsheet as CSV, or if torch.save wrote it, \
@@ -108,18 +98,32 @@ fn recognise(start: &[u8]) -> Result<Format, Problem> {
             "is compressed with something other than gzip: unpack it first"
         }
         _ if start.get(257..262) == Some(b"ustar") => "is a tar archive: unpack it first",
-        [b'{' | b'[', ..] => return Ok(Format::Json),
-        [b'<', ..] => "looks like a web page, not a snapshot",
-        _ if text.starts_with(b"version https://git-lfs") => {
-            "is a Git LFS pointer: fetch the file itself with `git lfs pull`"
-        }
-        _ => match rmm::Header::find(start) {
-            Some(header) => return Ok(Format::Rmm(header)),
-            None => {
-                "is not a pickle of protocol 2 to 5, nor JSON, nor an RMM log with the header \
-                 Thread,Time,Action,Pointer,Size,Stream"
+        _ => match text.trim_ascii_start().chars().next() {
+            None => "is empty",
+            Some('[') if text.lines().next().is_some_and(is_debug_line) => {
+                "is RMM's debug log, not its allocation log: record that with \
+                 rmm.reinitialize(logging=True, log_file_name=\"rmm.csv\"), or in C++ with a \
+                 logging_resource_adaptor"
             }
+            Some('{' | '[') => return Ok(Format::Json),
+            Some('<') => "looks like a web page, not a snapshot",
+            _ if text.trim_ascii_start().starts_with("version https://git-lfs") => {
+                "is a Git LFS pointer: fetch the file itself with `git lfs pull`"
+            }
+            _ => match rmm::Header::find(text.as_bytes()) {
+                Some(header) => return Ok(Format::Rmm(header)),
+                None => {
+                    "is not a pickle of protocol 2 to 5, nor JSON, nor an RMM log with the header \
+                     Thread,Time,Action,Pointer,Size,Stream"
+                }
+            },
         },
     };
     Err(problem.into())
+}
+
+/// Such as `[  4711][09:41:07:120533][info  ] ----- RMM LOG BEGIN`. No JSON starts so.
+fn is_debug_line(line: &str) -> bool {
+    let thread = line.trim_start().strip_prefix('[').and_then(|rest| rest.split_once("]["));
+    thread.is_some_and(|(thread, _)| thread.trim().parse::<u64>().is_ok())
 }

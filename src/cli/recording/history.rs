@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::records::{Block, Event, Records};
-use super::{Operation, Problem, Trace};
+use super::tree::Value;
+use super::{Operation, Problem, Refusal, Trace};
 
 /// A replay creates a stream for each. PyTorch's own pools have about a hundred.
 const MAX_STREAMS: usize = 4096;
 
-pub(super) fn to_trace(records: &Records) -> Result<Trace, Problem> {
+/// Also gives the frames of each block.
+pub(super) fn to_trace(records: &Records) -> Result<(Trace, Vec<Value>), Problem> {
     let mut reserved = reserved_at_start(records);
     let clamped = |bytes: i128| bytes.clamp(0, usize::MAX as i128) as usize;
     let mut trace = Trace {
@@ -19,10 +21,14 @@ pub(super) fn to_trace(records: &Records) -> Result<Trace, Problem> {
     let mut gaps = 0;
     let mut live = HashMap::new();
     let mut streams = HashMap::new();
-    let initial = live_at_start(records).into_values().map(Event::Allocated);
+    let mut all_frames = Vec::new();
+    let initial = live_at_start(records);
+    trace.is_too_short = is_too_short(&records.events, initial.len(), reserved);
+    let initial = initial.into_values().map(Event::Allocated);
     for event in initial.chain(records.events.iter().copied()) {
         match event {
-            Event::Allocated(Block { address, bytes, stream }) => {
+            Event::Allocated(Block { address, bytes, stream, frames }) => {
+                all_frames.push(frames);
                 let block = trace.allocations;
                 if let Some(overwritten) = live.insert(address, block) {
                     gaps += 1;
@@ -37,6 +43,16 @@ pub(super) fn to_trace(records: &Records) -> Result<Trace, Problem> {
                 Some(block) => trace.operations.push(Operation::Free { block }),
                 None => gaps += 1,
             },
+            Event::Refused { bytes, stream, device_free } => {
+                trace.refusal = Some(Refusal {
+                    count: trace.refusal.map_or(1, |it| it.count + 1),
+                    after: trace.operations.len(),
+                    bytes,
+                    stream: streams.get(&stream).copied(),
+                    device_free,
+                    available: clamped(reserved).saturating_add(device_free),
+                });
+            }
             Event::Reserved(change) => {
                 reserved += change;
                 let step = (trace.operations.len(), clamped(reserved));
@@ -53,7 +69,18 @@ pub(super) fn to_trace(records: &Records) -> Result<Trace, Problem> {
              paused; the figures are approximate"
         )
     }));
-    Ok(trace)
+    Ok((trace, all_frames))
+}
+
+/// What was held at the start has the waste of work that the file doesn't show, while a replay packs
+/// those blocks afresh. The two compare only if the history has allocated at least as much again.
+fn is_too_short(events: &[Event], blocks_at_start: usize, reserved_at_start: i128) -> bool {
+    let size = |event: &Event| {
+        if let Event::Allocated(it) = event { Some(it.bytes as i128) } else { None }
+    };
+    let sizes = || events.iter().filter_map(size);
+    reserved_at_start > 0
+        && (sizes().count() < blocks_at_start || sizes().sum::<i128>() < reserved_at_start)
 }
 
 /// Undoes the history, from the final state backwards.
@@ -64,7 +91,7 @@ fn live_at_start(records: &Records) -> BTreeMap<u64, Block> {
         match *event {
             Event::Allocated(block) => live.remove(&block.address),
             Event::Freed(block) => live.insert(block.address, block),
-            Event::Reserved(_) => None,
+            Event::Reserved(_) | Event::Refused { .. } => None,
         };
     }
     live

@@ -1,11 +1,13 @@
 //! A reader for snapshots that were saved as JSON.
 //!
-//! JSON can't share stack frames, so they are most of such a file. They are passed over unread.
+//! JSON can't share stack frames, so they are most of such a file. They are passed over unread,
+//! and the tree has their offset in the text.
 
 use std::fmt;
 
-use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::error::Category;
+use serde_json::value::RawValue;
 
 use super::Problem;
 use super::tree::{Tree, Value};
@@ -18,9 +20,9 @@ const MAX_EXACT: f64 = (1u64 << 53) as f64;
 /// Progress is shown between batches of this many records.
 const BATCH: usize = 1 << 12;
 
-pub(super) fn parse(text: &[u8], progress: &mut Progress) -> Result<Tree, Problem> {
-    let mut reader = Reader { tree: Tree::default(), depth: 0, records: 0, progress };
-    let mut json = serde_json::Deserializer::from_slice(text);
+pub(super) fn parse(text: &str, progress: &mut Progress) -> Result<Tree, Problem> {
+    let mut reader = Reader { text, tree: Tree::default(), depth: 0, records: 0, progress };
+    let mut json = serde_json::Deserializer::from_str(text);
     let root = (&mut reader).deserialize(&mut json).and_then(|root| json.end().map(|()| root));
     reader.tree.root = root.map_err(|error| match error.classify() {
         Category::Eof => "is cut short: it ends in the middle of the JSON".into(),
@@ -31,6 +33,7 @@ pub(super) fn parse(text: &[u8], progress: &mut Progress) -> Result<Tree, Proble
 }
 
 struct Reader<'a> {
+    text: &'a str,
     tree: Tree,
     depth: usize,
     records: usize,
@@ -111,11 +114,13 @@ impl<'de> Visitor<'de> for &mut Reader<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut pairs: A) -> Result<Value, A::Error> {
         let dict = self.nest(|reader, dict| {
             while let Some(key) = pairs.next_key_seed(&mut *reader)? {
-                if reader.tree.text(key) == Some(b"frames") {
-                    pairs.next_value::<IgnoredAny>()?;
-                    continue;
-                }
-                let value = pairs.next_value_seed(&mut *reader)?;
+                let value = if reader.tree.text(key) == Some(b"frames") {
+                    let frames = pairs.next_value::<&RawValue>()?.get();
+                    let offset = frames.as_ptr().addr() - reader.text.as_ptr().addr();
+                    reader.tree.add_number(offset as u64).map_err(de::Error::custom)?
+                } else {
+                    pairs.next_value_seed(&mut *reader)?
+                };
                 reader.tree.extend(dict, &[key, value]).map_err(de::Error::custom)?;
             }
             Ok(())

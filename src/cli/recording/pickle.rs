@@ -4,9 +4,9 @@
 //! that copies each reference blows up. Here a reference stays one. The opcodes that name or call
 //! code are refused.
 
-use super::Problem;
 use super::input::Input;
 use super::tree::{Tree, Value};
+use super::{Problem, frames};
 use crate::cli::Progress;
 use crate::units::Readable;
 
@@ -160,10 +160,11 @@ impl Machine {
             Value::Dict(index) if count.is_multiple_of(2) => index,
             _ => return Err(damaged("items are added to something that can't hold them")),
         };
-        // References to frames are most of a real file, and no use to a replay.
+        // References to frames are most of a real file, and a replay needs one of each stack.
         let key = below.checked_sub(1).and_then(|at| self.tree.text(self.stack[at]));
         let (is_frames, items) = (key == Some(b"frames"), self.stack.drain(below + 1..));
-        if is_frames { Ok(()) } else { self.tree.extend(index, items.as_slice()) }
+        let chosen = is_frames.then(|| frames::choose(&self.tree, items.as_slice()));
+        self.tree.extend(index, chosen.as_ref().map_or(items.as_slice(), Option::as_slice))
     }
 
     fn since_mark(&mut self) -> Result<usize, Problem> {

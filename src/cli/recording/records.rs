@@ -8,6 +8,9 @@ use super::tree::{Tree, Value};
 /// PyTorch's records have about a dozen. The bound keeps a look-up cheap.
 const MAX_KEYS: usize = 256;
 
+/// Of the devices that a report names.
+const MAX_DEVICES: usize = 64;
+
 const NO_HISTORY: &str = "was recorded without history: call \
     torch.cuda.memory._record_memory_history() before the work, and _dump_snapshot() after it; \
     for a snapshot of cuvmm's own, use the setting `history`";
@@ -18,6 +21,8 @@ pub(super) struct Block {
     /// As requested, not as rounded.
     pub bytes: usize,
     pub stream: u64,
+    /// Those of its allocation, if the file has them.
+    pub frames: Value,
 }
 
 #[derive(Clone, Copy)]
@@ -26,6 +31,12 @@ pub(super) enum Event {
     Freed(Block),
     /// The recording's allocator took this many bytes from the driver, or gave them back.
     Reserved(i128),
+    /// It ran out of memory, with this much free on the device.
+    Refused {
+        bytes: usize,
+        stream: u64,
+        device_free: usize,
+    },
 }
 
 /// One device's part of a snapshot or a log.
@@ -53,7 +64,21 @@ impl Records {
             .filter(|root| root.get("segments").or(root.get("device_traces")).is_some())
             .ok_or("is not a PyTorch memory snapshot: it has no `segments`")?;
         let (device, history) = choose_history(root, device)?;
+        Self::of_device(root, device, history)
+    }
 
+    /// Those of each other device that can be read, whether it has a history or only segments.
+    pub fn others(tree: &Tree, chosen: Option<usize>) -> impl Iterator<Item = Self> {
+        let root = Record::new(tree, tree.root).ok();
+        let histories = root.and_then(|it| it.list("device_traces").ok()).unwrap_or_default();
+        let others = histories.iter().enumerate().filter(move |it| Some(it.0) != chosen);
+        others.take(MAX_DEVICES).filter_map(move |(device, &history)| {
+            Self::of_device(root?, device, tree.items(history)?).ok()
+        })
+    }
+
+    fn of_device(root: Record, device: usize, history: &[Value]) -> Result<Self, Problem> {
+        let tree = root.tree;
         let mut records = Self {
             device: Some(device),
             events: vec![],
@@ -93,7 +118,8 @@ impl Records {
                 if block.text("state")?.starts_with(b"active") {
                     let bytes = block.number_or("requested_size", size)? as usize;
                     let stream = block.number_or("stream", stream)?;
-                    self.final_blocks.push(Block { address, bytes, stream });
+                    let frames = block.get("frames").unwrap_or_default();
+                    self.final_blocks.push(Block { address, bytes, stream, frames });
                 }
                 address = address.wrapping_add(size);
                 Ok(())
@@ -130,15 +156,23 @@ fn choose_history(root: Record<'_>, wanted: Option<usize>) -> Result<(usize, &[V
     })
 }
 
-/// `None` for the actions that a replay passes over, such as `free_requested` and `oom`.
+/// `None` for the actions that a replay passes over, such as `free_requested`.
 fn event(entry: Record) -> Result<Option<Event>, Problem> {
-    let block = || -> Result<_, Problem> {
+    let block = |frames| -> Result<_, Problem> {
         let (address, bytes) = (entry.number("addr")?, entry.number("size")? as usize);
-        Ok(Block { address, bytes, stream: entry.number_or("stream", 0)? })
+        Ok(Block { address, bytes, stream: entry.number_or("stream", 0)?, frames })
     };
     Ok(Some(match entry.text("action")? {
-        b"alloc" => Event::Allocated(block()?),
-        b"free_completed" => Event::Freed(block()?),
+        b"alloc" => Event::Allocated(block(entry.get("frames").unwrap_or_default())?),
+        // Its frames may be those of the free.
+        b"free_completed" => Event::Freed(block(Value::Other)?),
+        b"oom" => {
+            let (Ok(bytes), Ok(free)) = (entry.number("size"), entry.number("device_free")) else {
+                return Ok(None);
+            };
+            let stream = entry.number("stream").unwrap_or(0);
+            Event::Refused { bytes: bytes as usize, stream, device_free: free as usize }
+        }
         b"segment_alloc" | b"segment_map" => Event::Reserved(entry.number("size")?.into()),
         b"segment_free" | b"segment_unmap" => Event::Reserved(-i128::from(entry.number("size")?)),
         _ => return Ok(None),
@@ -147,13 +181,13 @@ fn event(entry: Record) -> Result<Option<Event>, Problem> {
 
 /// A dictionary with text for keys. Its errors read on from the record's name.
 #[derive(Clone, Copy)]
-struct Record<'a> {
+pub(super) struct Record<'a> {
     tree: &'a Tree,
     pairs: &'a [[Value; 2]],
 }
 
 impl<'a> Record<'a> {
-    fn new(tree: &'a Tree, value: Value) -> Result<Self, Problem> {
+    pub fn new(tree: &'a Tree, value: Value) -> Result<Self, Problem> {
         match tree.pairs(value) {
             None => Err("is not a dictionary".into()),
             Some(pairs) if pairs.len() > MAX_KEYS => Err(format!("has over {MAX_KEYS} keys")),
@@ -161,7 +195,7 @@ impl<'a> Record<'a> {
         }
     }
 
-    fn get(self, key: &str) -> Option<Value> {
+    pub fn get(self, key: &str) -> Option<Value> {
         let is_it = |[name, _]: &&[Value; 2]| self.tree.text(*name) == Some(key.as_bytes());
         self.pairs.iter().rfind(is_it).map(|&[_, value]| value)
     }

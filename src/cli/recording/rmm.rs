@@ -169,6 +169,7 @@ fn event(row: &ByteRecord, places: [usize; 4]) -> Result<Option<Event>, Problem>
         address: number(1, hex)?,
         bytes: number(2, bytes)? as usize,
         stream: number(3, hex)?,
+        frames: Default::default(),
     };
     // A request for no bytes gets the null pointer.
     Ok((block.address != 0).then(|| kind(block)))

@@ -10,8 +10,8 @@ use crate::units::Readable;
 
 /// Of host memory for the values. A real snapshot takes under three times its size.
 const MAX_MEMORY: usize = 4 << 30;
-/// No key or name that a replay looks at is longer. Longer text is skipped.
-const MAX_TEXT: usize = 64;
+/// No key or path that a replay looks at is longer. Longer text is skipped.
+const MAX_TEXT: usize = 512;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) enum Value {

@@ -1,5 +1,7 @@
 //! `cuvmm info`: what the allocator would find on this machine.
 
+mod hosts;
+
 use super::Failure;
 use super::arguments::{DriverChoice, TargetArguments};
 use super::target::{describe_backend, refusal};
@@ -11,6 +13,14 @@ use crate::error::{Error, Result};
 use crate::units::Readable;
 
 pub(super) fn describe(arguments: &TargetArguments) -> Result<String, Failure> {
+    let devices = describe_devices(arguments)?;
+    Ok(match arguments.driver {
+        DriverChoice::Auto | DriverChoice::Cuda => format!("{devices}\n\n{}", hosts::describe()),
+        DriverChoice::Sim | DriverChoice::SimLegacy => devices,
+    })
+}
+
+fn describe_devices(arguments: &TargetArguments) -> Result<String, Failure> {
     let builder = arguments.driver.attach(SimConfig::default(), arguments.builder()?);
     let found = builder.driver().and_then(|driver| {
         let count = Device::count(&*driver)?;
