@@ -34,7 +34,7 @@ impl Trials<'_> {
         let trace = trace.up_to(failed);
         let least = trace.peak_requested();
         let first = least.max(failed.available).max(GRANULE);
-        let step = ((first - failed.available) / 20 / GRANULE).max(4) * GRANULE;
+        let step = ((first - failed.available) / 20 / GRANULE).max(1) * GRANULE;
         Ok(self
             .search(&trace, first, step)?
             .unwrap_or(least.max(LARGEST_SIM))

@@ -124,7 +124,8 @@ fn the_blocks_at_the_peak_are_grouped_by_the_programs_innermost_frame() {
         { "place": "an unknown place", "blocks": 1, "bytes": 50 * MIB },
         { "place": r#""weights\n\u{1b}[2J""#, "blocks": 1, "bytes": 20 * MIB },
     ]);
-    for file in [pickle(&snapshot), snapshot.to_string().into_bytes()] {
+    let with_points = snapshot.to_string().replace("\"line\":7", "\"line\":7.0");
+    for file in [pickle(&snapshot), snapshot.to_string().into_bytes(), with_points.into_bytes()] {
         assert_eq!(replay_bytes(&file, "--json").json()["largest_groups"], expected);
         assert!(replay_bytes(&file, "").stdout.contains("70.00 MiB  2 blocks from \"attend\""));
     }

@@ -31,7 +31,7 @@ pub(super) fn place_in_json(text: &str) -> Option<String> {
     frames.iter().enumerate().find_map(|(depth, frame)| {
         let (file, name) = (frame["filename"].as_str()?, frame["name"].as_str()?);
         is_programs(depth, file.as_bytes(), || Some(name.as_bytes()))
-            .then(|| describe(name.into(), file.into(), frame["line"].as_u64()))
+            .then(|| describe(name.into(), file.into(), frame["line"].as_f64().map(|it| it as u64)))
     })
 }
 
