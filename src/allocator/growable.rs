@@ -249,9 +249,7 @@ impl GrowableBytes {
         let (allocator, stream) = (&self.stream.allocator, &self.stream);
         let id = stream.id_here(allocator)?;
         if allocator.open_device().is_capturing(stream.key.raw)? {
-            return Err(Error::Capture(
-                "a growable's memory can't change in one: reserve before it",
-            ));
+            return Err(Error::growable_in_capture());
         }
         Ok(id)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::kind::Kind;
 use super::memory_calls::{Backing, MapStep, Release, Source};
 use super::observers::Mapping;
-use crate::backend::{Backend, FallbackReason};
+use crate::backend::{Backend, FallbackReason, Version};
 use crate::driver::{Attribute, ChunkFlags, Device, Driver, Granularity, Outcome};
 use crate::error::{DriverError, Error, Result, code};
 use crate::settings::Settings;
@@ -35,10 +35,10 @@ pub(crate) fn obstacle_to_host_chunks(device: &Device, kind: Kind) -> Outcome<Op
         Kind::Fallback { reason, .. } => {
             Some(format!("the allocator is on its fallback: {reason}"))
         }
-        _ if version < FIRST_HOST_CHUNK_VERSION => {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
-            Some(format!("it needs a driver for CUDA 12.2, and this one is for {major}.{minor}"))
-        }
+        _ if version < FIRST_HOST_CHUNK_VERSION => Some(format!(
+            "it needs a driver for CUDA 12.2, and this one is for {}",
+            Version(version)
+        )),
         _ if device.has(Attribute::Integrated)? => {
             Some("the device's memory is the host's already".into())
         }

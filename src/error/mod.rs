@@ -170,6 +170,10 @@ impl Error {
         Self::Capture("a rebalance can't come during one: the wait for the device would break it")
     }
 
+    pub(crate) fn growable_in_capture() -> Self {
+        Self::Capture("a growable's memory can't change in one: reserve before it")
+    }
+
     pub(crate) fn unknown_capture() -> Self {
         Self::Capture(
             "the stream is in a capture that the allocator was not told of, so the graph could not \

@@ -47,7 +47,7 @@ pub(crate) struct Heap {
     pub(super) are_fences_paused: bool,
     /// Some work uses the memory, and no fence will ever be behind it.
     pub(super) has_unfenced_work: bool,
-    /// Whether the user has been warned of that.
+    /// Whether the user has had the warning that blocks overflow.
     pub(super) has_overflowed: bool,
 }
 

@@ -90,9 +90,7 @@ impl Storage {
         let is_thread_capturing =
             self.may_be_captured() && captured::is_thread_capturing(&self.allocator().lock());
         if is_thread_capturing || self.device().is_capturing(home.stream.key.raw)? {
-            return Err(Error::Capture(
-                "a growable's memory can't change in one: reserve before it",
-            ));
+            return Err(Error::growable_in_capture());
         }
         if self.is_forfeit.load(Ordering::Relaxed) {
             return Err(Error::Growable("it has had a use that nothing could wait for"));
