@@ -19,7 +19,9 @@ fn main() {
     println!("|---|--:|--:|--:|--:|--:|");
     for (name, shape) in SHAPES {
         let Pattern { log, peak, .. } = Pattern::of(shape, 1);
-        let on = |card: u64| replay_bytes(log.as_bytes(), &format!("--json --sim-memory {card}"));
+        let on = |card: u64| {
+            replay_bytes(log.as_bytes(), &format!("--json --no-search --sim-memory {card}"))
+        };
         let [two, one] = [peak / 50 + 64 * MIB, peak / 100].map(|room| {
             let outcome = Some(on(peak + room)).filter(|it| it.status != Some(1));
             outcome.map_or("-".into(), |it| driver_milliseconds(&it.json()).to_string())

@@ -2,14 +2,17 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
-import sysconfig
+import sys
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+# The oldest glibc that the wheel runs on, which is also PyTorch's. Zig links against its symbols.
+GLIBC = "2.28"
 LICENCES = ["LICENSE-APACHE", "LICENSE-MIT"]
 # Cargo also wants to find the targets that its manifest names.
 RUST_SOURCE = [
@@ -27,12 +30,13 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
             files = {workspace / name: f"rust/{name}" for name in RUST_SOURCE}
         else:
             files = {workspace / name: f"cuvmm/{name}" for name in LICENCES}
-            library, command = build_all(workspace)
+            library, forwarder, command = build_all(workspace)
             files[library] = "cuvmm/lib/libcuvmm.so"
+            files[forwarder] = "cuvmm/lib/libcuvmm.so.1"
             build_data["shared_scripts"][str(command)] = "cuvmm"
             files[workspace / "bindings/c/include/cuvmm.h"] = "cuvmm/include/cuvmm.h"
-            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-            build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+            tag = f"py3-none-manylinux_{GLIBC.replace('.', '_')}_{platform.machine()}"
+            build_data.update(pure_python=False, tag=tag)
         if version == "editable":
             # The package is then imported from `src`.
             for source, target in files.items():
@@ -45,22 +49,35 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
             build_data["force_include"].update({str(key): to for key, to in files.items()})
 
 
-def build_all(workspace: Path) -> tuple[Path, Path]:
-    """Gives the library and the command."""
+def build_all(workspace: Path) -> tuple[Path, Path, Path]:
+    """Gives the library, its forwarder and the command."""
+    if platform.libc_ver()[0] != "glibc":
+        raise RuntimeError("the Python package of cuvmm is only for Linux with glibc")
     if shutil.which("cargo") is None:
         raise RuntimeError("building cuvmm needs Rust, and `cargo` is not on the PATH")
     # The command could build this copy itself, but would compile all that the two share again.
     built = build(workspace, "libcuvmm.so", "--package=cuvmm-c --features=run")
     preloaded = str(shutil.copy2(built, built.with_name("libcuvmm-run.so")))
     command = build(workspace, "cuvmm", "--bin=cuvmm --features=cli", CUVMM_RUN_LIBRARY=preloaded)
-    return build(workspace, "libcuvmm.so", "--package=cuvmm-c"), command
+    library = build(workspace, "libcuvmm.so", "--package=cuvmm-c")
+    return library, build_forwarder(Path(preloaded)), command
 
 
 def build(workspace: Path, name: str, flags: str, **variables: str) -> Path:
-    command = ["cargo", "build", "--release", "--locked", *flags.split()]
+    command = ["cargo-zigbuild", "zigbuild", "--release", "--locked", *flags.split()]
+    command.append(f"--target={platform.machine()}-unknown-linux-gnu.{GLIBC}")
     command.append("--message-format=json-render-diagnostics")
-    output = subprocess.check_output(command, cwd=workspace, env={**os.environ, **variables})
+    variables = {**os.environ, "CARGO_ZIGBUILD_PYTHON_PATH": sys.executable, **variables}
+    output = subprocess.check_output(command, cwd=workspace, env=variables)
     built = [it for line in output.splitlines() for it in json.loads(line).get("filenames", [])]
-    if not (found := [Path(it) for it in built if Path(it).name == name]):
-        raise RuntimeError("the Python package of cuvmm is for Linux only")
-    return found[0]
+    return next(Path(it) for it in built if Path(it).name == name)
+
+
+def build_forwarder(unversioned: Path) -> Path:
+    """A wheel can't hold a symbolic link, so the file with the soname is an empty library that
+    needs the real one beside it. `unversioned` is any library whose soname is `libcuvmm.so`."""
+    forwarder = unversioned.with_name("libcuvmm-forwarder.so")
+    # A run path of the old kind comes before LD_LIBRARY_PATH.
+    flags = "-Wl,-soname,libcuvmm.so.1,--no-as-needed,--disable-new-dtags,-rpath,$ORIGIN"
+    subprocess.check_call(["cc", "-shared", "-nostdlib", flags, unversioned, "-o", forwarder])
+    return forwarder

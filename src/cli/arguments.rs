@@ -101,6 +101,9 @@ pub(super) struct ReplayArguments {
     /// Draws the bytes requested and held in the first pass
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
+    /// Leaves out the search for the smallest card, which replays the file at least once more
+    #[arg(long)]
+    pub no_search: bool,
     /// Prints JSON
     #[arg(long)]
     pub json: bool,

@@ -102,8 +102,9 @@ fn run_replay(arguments: &ReplayArguments) -> Result<String, Failure> {
     let measured = &measured?;
     written?;
     let trials = fit::Trials { arguments, builder };
-    let smallest_card = trials
-        .smallest_card(&trace, measured.peak_physical + measured.stats.overflow_bytes.peak)?;
+    let held = measured.peak_physical + measured.stats.overflow_bytes.peak;
+    let smallest_card =
+        if arguments.no_search { None } else { trials.smallest_card(&trace, held)? };
     let lacking = trace.refusal.map_or(Ok(0), |failed| trials.lacking(&trace, &failed))?;
     let report = report::Report {
         arguments,

@@ -35,7 +35,7 @@ impl Saved {
     }
 
     fn report(&self, flags: &str) -> Value {
-        replay(self.0.path(), &format!("--json {flags}")).json()
+        replay(self.0.path(), &format!("--json --no-search {flags}")).json()
     }
 }
 

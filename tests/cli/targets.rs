@@ -19,7 +19,7 @@ const JOBS: [(&str, [u64; 3]); 7] = [
 
 fn report(job: &str, flags: &str) -> Value {
     let traces = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/traces");
-    replay(&traces.join(format!("{job}.pickle.gz")), &format!("--json {flags}")).json()
+    replay(&traces.join(format!("{job}.pickle.gz")), &format!("--json --no-search {flags}")).json()
 }
 
 #[test]

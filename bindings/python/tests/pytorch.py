@@ -22,6 +22,19 @@ def on_any_driver(test):
     return run
 
 
+def quick_compiler(folder):
+    """For a test of the cache: a compiler that takes three seconds, and copies the class from the
+    shared cache. Each call adds a line to the log that comes with it."""
+    from cuvmm.torch import _build
+
+    cuvmm.version()
+    compiled, compiler, log = _build.load()._name, folder / "compiler", folder / "log"
+    steps = f'echo ran >>"{log}"; until [ "$1" = -o ]; do shift; done; cp "{compiled}" "$2"'
+    compiler.write_text(f"#!/bin/sh\nsleep 3; {steps}\n")
+    compiler.chmod(0o755)
+    return str(compiler), log
+
+
 def installed(test):
     return pytest.mark.gpu(on_any_driver(test))
 

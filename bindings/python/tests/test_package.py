@@ -5,7 +5,6 @@ import importlib.metadata
 import os
 import pickle
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ import pytest
 import cuvmm
 from conftest import STAND_IN, build_library
 from cuvmm import _library
-from driver import MIB, stat
+from driver import MIB
 
 
 def python(code):
@@ -67,12 +66,6 @@ def test_with_no_driver_each_call_says_so():
     for call in cuvmm.stats, cuvmm.trim, cuvmm.settings, *makers:
         with pytest.raises(cuvmm.UnavailableError, match="no CUDA driver is installed"):
             call()
-
-
-def test_a_copy_of_the_library_that_is_already_loaded_is_shared(tmp_path):
-    other = ctypes.CDLL(shutil.copy(cuvmm.library_path(), tmp_path))
-    other.cuvmm_ort_alloc(ctypes.c_size_t(MIB))
-    assert stat("requested_bytes") == MIB
 
 
 @pytest.mark.stand_in

@@ -8,7 +8,7 @@ import pytest
 
 import cuvmm
 from driver import MIB
-from pytorch import empty, on_any_driver, torch
+from pytorch import empty, on_any_driver, quick_compiler, torch
 
 pytest.importorskip("cupy")
 
@@ -52,16 +52,14 @@ def test_it_picks_the_hosts(value, hosts):
 
 
 def test_ranks_and_their_children_are_switched_and_compile_once(tmp_path):
-    compiler, log, script = tmp_path / "compiler", tmp_path / "log", tmp_path / "train.py"
-    compiler.write_text(f'#!/bin/sh\necho ran >>"{log}"\nexec c++ "$@" -O0\n')
-    compiler.chmod(0o755)
+    (compiler, log), script = quick_compiler(tmp_path), tmp_path / "train.py"
     script.write_text(
         "import multiprocessing, sys, torch\n"
         "sys.stdout.write(torch.cuda.get_allocator_backend() + ' ')\n"
         "if __name__ == '__main__' and sys.argv[1] == '0':\n"
         "    multiprocessing.get_context('spawn').Process().start()\n"
     )
-    os.environ.update(CUVMM="1", CXX=str(compiler), XDG_CACHE_HOME=str(tmp_path))
+    os.environ.update(CUVMM="1", CXX=compiler, XDG_CACHE_HOME=str(tmp_path))
     commands = [[sys.executable, script, str(rank)] for rank in range(8)]
     ranks = [subprocess.Popen(it, stdout=subprocess.PIPE, text=True) for it in commands]
     assert "".join(rank.communicate()[0] for rank in ranks) == "cuvmm " * 9

@@ -7,8 +7,7 @@ import sys
 import pytest
 
 import cuvmm
-
-torch = pytest.importorskip("torch")
+from pytorch import quick_compiler, torch
 
 
 def test_installing_twice_is_harmless_and_starts_no_cuda():
@@ -53,7 +52,7 @@ def test_a_cache_that_is_spoilt_or_cannot_be_written_is_no_obstacle(tmp_path):
 
     (tmp_path / "cuvmm").mkdir()
     (tmp_path / "cuvmm" / f"torch-{_build._fingerprint()}.so").write_text("spoilt")
-    os.environ["CXX"] = "sh -c 'exec c++ \"$@\" -O0' sh"
+    os.environ["CXX"], log = quick_compiler(tmp_path)
     for cache in tmp_path, os.devnull:
         os.environ["XDG_CACHE_HOME"] = str(cache)
         code = (
@@ -61,6 +60,7 @@ def test_a_cache_that_is_spoilt_or_cannot_be_written_is_no_obstacle(tmp_path):
         )
         ran = subprocess.run([sys.executable, "-c", code], capture_output=True, check=False)
         assert ran.stderr == b"cuvmm\n"
+    assert log.read_text() == "ran\n" * 2
 
 
 @pytest.mark.parametrize(

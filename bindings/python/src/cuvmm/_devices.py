@@ -3,7 +3,7 @@
 from ctypes import c_int, c_size_t
 
 from ._arguments import SIZE_MAX, as_device, as_text, as_unsigned
-from ._library import check, last_failure, library, settle
+from ._library import check, library, non_null, settle
 
 
 def device_count() -> int:
@@ -59,17 +59,17 @@ def configure_all(text: str, *, are_defaults: bool) -> None:
 
 def settings(device: int | None = None) -> str:
     """Every setting in force, as a text that `configure` takes."""
-    return _checked(library().cuvmm_settings(as_device(device)))
+    return _text(library().cuvmm_settings(as_device(device)))
 
 
 def ignored_settings(device: int | None = None) -> list[str]:
     """A sentence for each setting that was given and has no effect."""
-    return _checked(library().cuvmm_ignored_settings(as_device(device))).splitlines()
+    return _text(library().cuvmm_ignored_settings(as_device(device))).splitlines()
 
 
 def fallback_reason(device: int | None = None) -> str | None:
     """Why the device's allocator is on its fallback, if it is."""
-    return _checked(library().cuvmm_fallback_reason(as_device(device))) or None
+    return _text(library().cuvmm_fallback_reason(as_device(device))) or None
 
 
 def allow_peer(device: int, peer: int) -> None:
@@ -77,7 +77,5 @@ def allow_peer(device: int, peer: int) -> None:
     check(library().cuvmm_allow_peer(as_device(device), as_device(peer)))
 
 
-def _checked(text: bytes | None) -> str:
-    if text is None:
-        raise last_failure()
-    return text.decode()
+def _text(text: bytes | None) -> str:
+    return non_null(text).decode()

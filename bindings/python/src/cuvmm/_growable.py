@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from ._arguments import as_device, as_stream, as_unsigned
 from ._errors import InvalidArgumentError
-from ._library import check, ending, last_failure, library, settle
+from ._library import check, ending, library, non_null, settle
 from ._pools import Pool
 
 _DLPACK_CUDA, _LEGACY_STREAM, _NO_STREAM = 2, 1, -1
@@ -136,7 +136,8 @@ class View:
         self._device, self._stream = owner.device, owner._stream
         self._size, self._pointer = size, owner.pointer + offset
         self._stream_owner = owner._stream_owner
-        self._loan = _lent(library().cuvmm_python_lend(owner._handle, offset, size, self._stream))
+        loan = library().cuvmm_python_lend(owner._handle, offset, size, self._stream)
+        self._loan: int = non_null(loan)
         ending(self, library().cuvmm_python_end_loan, self._loan)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -173,13 +174,7 @@ class View:
         }
 
     def _lend(self, stream: int) -> int:
-        return _lent(library().cuvmm_python_lend_again(self._loan, stream))
-
-
-def _lent(tensor: int | None) -> int:
-    if tensor is None:
-        raise last_failure()
-    return tensor
+        return int(non_null(library().cuvmm_python_lend_again(self._loan, stream)))
 
 
 def _as_range(offset: int, size: int) -> tuple[int, int]:

@@ -7,10 +7,14 @@ import weakref
 from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from . import _errors
 from ._errors import Error
+
+T = TypeVar("T")
+
+_SONAME = "libcuvmm.so.1"
 
 StatVisitor = ctypes.CFUNCTYPE(None, c_void_p, c_char_p, c_uint64)
 
@@ -165,9 +169,10 @@ def library() -> ctypes.CDLL:
 def _load() -> ctypes.CDLL:
     try:
         # A second copy would be a second allocator.
-        return ctypes.CDLL(library_path().name, os.RTLD_NOLOAD)
+        return ctypes.CDLL(_SONAME, os.RTLD_NOLOAD)
     except OSError:
-        return ctypes.CDLL(str(library_path()))
+        # This file only needs `libcuvmm.so`, so the process then knows one copy by both names.
+        return ctypes.CDLL(str(library_path().with_name(_SONAME)))
 
 
 def last_failure() -> Error:
@@ -178,6 +183,12 @@ def last_failure() -> Error:
 def check(status: int) -> None:
     if status != 0:
         raise last_failure()
+
+
+def non_null(result: T | None) -> T:
+    if result is None:
+        raise last_failure()
+    return result
 
 
 def visit_stats(function: Callable[..., int], of: int) -> dict[str, int]:
