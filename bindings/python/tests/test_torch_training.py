@@ -47,7 +47,7 @@ def test_forked_workers_load_data():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_distributed_training_under_torchrun(ranks):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--master-addr=127.0.0.1", str(Path(__file__).with_name("rank.py"))]
+    command += ["--standalone", "--local-addr=127.0.0.1", str(Path(__file__).with_name("rank.py"))]
     ran = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (ran.returncode, ran.stdout.count("agrees under cuvmm")) == (0, ranks), ran.stderr[
         -3000:
