@@ -94,4 +94,9 @@ pub use types::Rdma;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
-struct Readme;
+#[doc = include_str!("../docs/graphs.md")]
+#[doc = include_str!("../docs/growables.md")]
+#[doc = include_str!("../docs/inspecting.md")]
+#[doc = include_str!("../docs/pools.md")]
+#[doc = include_str!("../docs/rust.md")]
+struct Manual;
