@@ -29,7 +29,23 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut hasher = DefaultHasher::new();
     library.hash(&mut hasher);
     println!("cargo::rustc-env=CUVMM_RUN_HASH={:016x}", hasher.finish());
-    Ok(fs::write(out.join("libcuvmm.so"), library)?)
+    let (written, forwarder) = (out.join("libcuvmm.so"), out.join("libcuvmm.so.1"));
+    fs::write(&written, &library)?;
+    if library.is_empty() { Ok(fs::write(forwarder, "")?) } else { link(&forwarder, &written) }
+}
+
+/// A library has only one soname, so the versioned name goes to an empty one that needs it.
+fn link(forwarder: &Path, library: &Path) -> Result<(), Box<dyn Error>> {
+    let mut linker = Command::new(env::var_os("RUSTC_LINKER").unwrap_or("cc".into()));
+    linker.args([
+        "-shared",
+        "-nostdlib",
+        "-Wl,-soname,libcuvmm.so.1,--no-as-needed,-z,noexecstack",
+    ]);
+    // Zig links nothing that has no source.
+    linker.args(["-xc", "/dev/null", "-xnone"]);
+    let is_linked = linker.arg(library).arg("-o").arg(forwarder).status()?.success();
+    if is_linked { Ok(()) } else { Err("the forwarder for `cuvmm run` did not link".into()) }
 }
 
 /// Cargo has the lock of its own folder, so this gets another, which all builds of one profile share.

@@ -12,21 +12,22 @@ fn main() -> Result<(), Box<dyn Error>> {
     if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
         return Ok(());
     }
-    // Nothing links to the preloaded copy. Its name serves the programs that need the unversioned one.
+    // `cuvmm run` preloads its copy with a forwarder, which has the other name.
     let name = if cfg!(feature = "run") { UNVERSIONED } else { SONAME };
     // It is never unloaded either: hosts keep its memory, and pointers to its functions.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,{name},-z,nodelete");
     #[cfg(unix)]
-    link_soname(env::var("OUT_DIR")?.as_ref())?;
+    link_soname(env::var("OUT_DIR")?.as_ref());
     Ok(())
 }
 
 /// Cargo writes only the unversioned file, and a program that links to that asks for the soname.
 #[cfg(unix)]
-fn link_soname(out: &std::path::Path) -> std::io::Result<()> {
+fn link_soname(out: &std::path::Path) {
     let link = out.ancestors().nth(3).unwrap_or(out).join(SONAME);
-    match std::os::unix::fs::symlink(UNVERSIONED, link) {
-        Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => Ok(()),
-        outcome => outcome,
+    if let Err(error) = std::os::unix::fs::symlink(UNVERSIONED, &link)
+        && error.kind() != std::io::ErrorKind::AlreadyExists
+    {
+        println!("cargo::warning={} can't be linked to {UNVERSIONED}: {error}", link.display());
     }
 }

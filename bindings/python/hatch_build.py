@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +68,10 @@ def build(workspace: Path, name: str, flags: str, **variables: str) -> Path:
     command = ["cargo-zigbuild", "zigbuild", "--release", "--locked", *flags.split()]
     command.append(f"--target={platform.machine()}-unknown-linux-gnu.{GLIBC}")
     command.append("--message-format=json-render-diagnostics")
-    variables = {**os.environ, "CARGO_ZIGBUILD_PYTHON_PATH": sys.executable, **variables}
-    output = subprocess.check_output(command, cwd=workspace, env=variables)
+    # Without build isolation, this Python's programs need not be on the PATH.
+    path = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    variables.update(PATH=path, CARGO_ZIGBUILD_PYTHON_PATH=sys.executable)
+    output = subprocess.check_output(command, cwd=workspace, env={**os.environ, **variables})
     built = [it for line in output.splitlines() for it in json.loads(line).get("filenames", [])]
     return next(Path(it) for it in built if Path(it).name == name)
 
@@ -77,7 +80,8 @@ def build_forwarder(unversioned: Path) -> Path:
     """A wheel can't hold a symbolic link, so the file with the soname is an empty library that
     needs the real one beside it. `unversioned` is any library whose soname is `libcuvmm.so`."""
     forwarder = unversioned.with_name("libcuvmm-forwarder.so")
+    flags = ["-shared", "-nostdlib", "-Wl,-soname,libcuvmm.so.1,--no-as-needed,-z,noexecstack"]
     # A run path of the old kind comes before LD_LIBRARY_PATH.
-    flags = "-Wl,-soname,libcuvmm.so.1,--no-as-needed,--disable-new-dtags,-rpath,$ORIGIN"
-    subprocess.check_call(["cc", "-shared", "-nostdlib", flags, unversioned, "-o", forwarder])
+    flags.append("-Wl,--disable-new-dtags,-rpath,$ORIGIN")
+    subprocess.check_call(["cc", *flags, unversioned, "-o", forwarder])
     return forwarder

@@ -41,6 +41,15 @@ def test_the_soname_is_versioned():
     assert "soname: [libcuvmm.so.1]" in tags
 
 
+def test_no_library_makes_the_stack_executable():
+    """glibc 2.41 refuses to load one that does."""
+    os.environ.pop("LD_PRELOAD", None)
+    code = "import cuvmm; cuvmm.version(); print(open('/proc/self/maps').read())"
+    alone = subprocess.check_output([sys.executable, "-c", code], text=True)
+    for maps in alone, run(sys.executable, "-c", code).stdout:
+        assert [it.split()[1] for it in maps.splitlines() if "[stack]" in it] == ["rw-p"]
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("first", ["C", "Python"])
 def test_they_share_whichever_loads_first(name, first, found_in, tmp_path):
@@ -56,13 +65,13 @@ def test_they_share_whichever_loads_first(name, first, found_in, tmp_path):
 def test_they_share_under_the_command(name, found_in, tmp_path):
     os.environ.pop("LD_PRELOAD", None)
     code = """if True:
-        import ctypes, cuvmm, driver, sys
-        ctypes.CDLL(sys.argv[1]).take()
+        import ctypes, cuvmm, driver, os, sys
+        ctypes.CDLL(sys.argv[1], os.RTLD_DEEPBIND).take()
         ctypes.CDLL(sys.argv[2]).cuvmm_ort_alloc(ctypes.c_size_t(2 << 20))
         cuvmm.allocate(4 << 20)
         print(driver.stat("requested_bytes") >> 20)
     """
     path = plug_in(tmp_path / "plug-in", name, found_in)
-    ran = run("--report", sys.executable, "-c", code, path, found_in / name)
+    ran = run("--report", sys.executable, "-c", code, path, name)
     assert ran.stdout == "7\n", ran.stderr
     assert "peak requested 7.0 MiB" in ran.stderr

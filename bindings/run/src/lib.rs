@@ -2,7 +2,7 @@
 //! module, which has the rules, and pass all that is not ours on to the driver.
 //!
 //! This is linked into a copy of the C library, which the command preloads. Python and C code in
-//! the same process get that copy's functions, so they share its allocators.
+//! the same process find that copy by its name, so they share its allocators.
 
 #![cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
 // Every file is an edge.

@@ -44,10 +44,6 @@ unsafe extern "C" fn choose(
     if name == c"cuInit" || name.to_bytes().starts_with(b"cuGetProcAddress") {
         python::warn_if_unserved();
     }
-    let names_a_library = library != libc::RTLD_NEXT && library != libc::RTLD_DEFAULT;
-    if names_a_library && name.to_bytes().starts_with(b"cuvmm_") {
-        return find_own;
-    }
     let is_ours = || library_at(caller) == library_at(choose as *const c_void);
     if library != libc::RTLD_NEXT && hook_for(name).is_some() && !is_ours() {
         find_hook
@@ -67,17 +63,6 @@ unsafe extern "C" fn find_hook(library: *mut c_void, name: *const c_char) -> *mu
             found if found == real && !real.is_null() => ours,
             found => found,
         }
-    }
-}
-
-/// Another copy of the library would be a second allocator. The preloaded one is first in the global scope.
-unsafe extern "C" fn find_own(library: *mut c_void, name: *const c_char) -> *mut c_void {
-    // SAFETY: they are the arguments of `dlsym`. The program's own call comes last, so that its error stands.
-    unsafe {
-        let ours = real_dlsym()(libc::RTLD_DEFAULT, name);
-        let found = real_dlsym()(library, name);
-        let is_preloaded = library_at(ours) == library_at(choose as *const c_void);
-        if is_preloaded && !found.is_null() { ours } else { found }
     }
 }
 

@@ -7,7 +7,7 @@ use std::env;
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::{self, Command};
 
 use super::arguments::RunArguments;
@@ -33,7 +33,7 @@ pub(super) fn run(arguments: &RunArguments) -> Result<String, Failure> {
         .args(&program[1..])
         .env("CUVMM", "1")
         .env("CUVMM_CONF", conf(arguments).map_err(target::refusal)?);
-    command.env("LD_PRELOAD", preloads(&library::install()?)?);
+    command.env("LD_PRELOAD", preloads(library::install()?)?);
     command.envs(JAX_DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
 
     let flag = |is_on: bool| is_on.then(|| OsString::from("1"));
@@ -84,14 +84,15 @@ fn conf(arguments: &RunArguments) -> Result<String> {
     Ok(kept.join(","))
 }
 
-/// Ours comes last, since a sanitizer's library must be the first.
-fn preloads(library: &Path) -> Result<OsString, Failure> {
-    if library.as_os_str().as_encoded_bytes().iter().any(|it| b" :$".contains(it)) {
+/// Ours come last, since a sanitizer's library must be the first.
+fn preloads(libraries: [PathBuf; 2]) -> Result<OsString, Failure> {
+    let folder = libraries[0].parent().unwrap_or(&libraries[0]);
+    if folder.as_os_str().as_encoded_bytes().iter().any(|it| b" :$".contains(it)) {
         let problem = "has a space, a colon or a dollar sign, which LD_PRELOAD can't take";
         let message =
-            format!("{} {problem}: set XDG_CACHE_HOME to another folder", library.display());
+            format!("{} {problem}: set XDG_CACHE_HOME to another folder", folder.display());
         return Err(Failure(Status::BadInput, message));
     }
     let earlier = env::var_os("LD_PRELOAD").filter(|it| !it.is_empty());
-    Ok(Vec::from_iter(earlier.into_iter().chain([library.into()])).join(":".as_ref()))
+    Ok(Vec::from_iter(earlier.into_iter().chain(libraries.map(OsString::from))).join(":".as_ref()))
 }

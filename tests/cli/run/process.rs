@@ -131,6 +131,6 @@ fn a_damaged_library_in_the_cache_is_written_again() {
     let preloaded =
         || outcome(run(&[]).env("XDG_CACHE_HOME", cache.path()).args(["printenv", "LD_PRELOAD"]));
     let first = preloaded();
-    fs::write(first.1.trim(), "cut off").unwrap();
+    first.1.trim().split(':').for_each(|library| fs::write(library, "cut off").unwrap());
     assert_eq!(preloaded(), first);
 }
