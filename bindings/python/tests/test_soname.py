@@ -50,6 +50,12 @@ def test_no_library_makes_the_stack_executable():
         assert [it.split()[1] for it in maps.splitlines() if "[stack]" in it] == ["rw-p"]
 
 
+def test_a_copy_of_the_library_that_is_already_loaded_is_shared(tmp_path):
+    other = ctypes.CDLL(shutil.copy(cuvmm.library_path(), tmp_path))
+    other.cuvmm_ort_alloc(ctypes.c_size_t(MIB))
+    assert stat("requested_bytes") == MIB
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("first", ["C", "Python"])
 def test_they_share_whichever_loads_first(name, first, found_in, tmp_path):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from ._arguments import as_device, as_stream, as_text, as_unsigned
 from ._blocks import describe
 from ._errors import InvalidArgumentError
-from ._library import check, ending, last_failure, library
+from ._library import check, ending, library, non_null
 
 
 class Export(AbstractContextManager["Export"]):
@@ -70,9 +70,8 @@ class Import(AbstractContextManager["Import"]):
         text = as_text(description, "a description")
         numbers = [as_unsigned(it, "a descriptor", 2**31 - 1) for it in descriptors]
         given = (c_int * len(numbers))(*numbers), len(numbers)
-        pointer = library().cuvmm_import(as_device(device), text, *given, as_stream(stream), None)
-        if pointer is None:
-            raise last_failure()
+        mapped = library().cuvmm_import(as_device(device), text, *given, as_stream(stream), None)
+        pointer = non_null(mapped)
         self._ending = ending(self, library().cuvmm_end_import, pointer)
         self.pointer: int = pointer
         info = describe(pointer)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ._arguments import MAX_DEVICES, as_unsigned
-from ._library import last_failure, library
+from ._library import library, non_null
 
 __all__ = ["provider_options"]
 
@@ -19,8 +19,7 @@ def provider_options(device_id: int = 0) -> dict[str, str]:
     For another device call this again: the allocating function is bound to this one.
     """
     device = as_unsigned(device_id, "a device", MAX_DEVICES - 1)
-    if (alloc := library().cuvmm_ort_alloc_for(device)) is None:
-        raise last_failure()
+    alloc = non_null(library().cuvmm_ort_alloc_for(device))
     _keep_values_on_their_devices()
     return {
         "device_id": str(device),
