@@ -7,6 +7,7 @@ is 1 if a test differs for no known reason, or has not run.
 import argparse
 import contextlib
 import faulthandler
+import gc
 import importlib
 import inspect
 import os
@@ -62,6 +63,9 @@ def run_until_failure(side: str, name: str, arguments: argparse.Namespace) -> bo
             continue
         with contextlib.suppress(FileExistsError), path.open("x", buffering=1) as file:
             file.write("hang or crash\n")
+            if arguments.alone:
+                # Earlier tests' tensors must not be freed while this one counts bytes.
+                gc.collect()
             faulthandler.enable(file)
             faulthandler.dump_traceback_later(SECONDS_FOR_A_TEST, exit=True, file=file)
             result = unittest.TestSuite([test]).run(unittest.TestResult())
