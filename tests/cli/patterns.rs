@@ -64,6 +64,13 @@ fn each_fits_a_card_with_two_per_cent_to_spare() {
 }
 
 #[test]
+fn random_frees_fit_with_one_per_cent_to_spare_in_chunks_of_one_granule() {
+    let pattern @ Saved(_, peak) = &saved("random_sizes");
+    let flags = format!("--config chunk_size:2MiB --sim-memory {}", peak + peak / 100);
+    assert_eq!(pattern.report(&flags)["peak_requested_bytes"], *peak);
+}
+
+#[test]
 fn a_sharded_model_has_settled_by_its_fifth_pass() {
     assert!(has_settled(&saved("sharded").report("--passes 5")));
 }
